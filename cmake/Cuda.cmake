@@ -1,0 +1,31 @@
+# Sets GRADAUDIT_WITH_CUDA, and enables the language if so.
+set(GRADAUDIT_WITH_CUDA OFF)
+if(NOT GRADAUDIT_CUDA OR (GRADAUDIT_CUDA STREQUAL "AUTO" AND TORCH_CUDA_VERSION STREQUAL "none"))
+  return()
+endif()
+
+execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(nvcc)
+    set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The CUDA compiler")
+  elseif(no_gpu AND GRADAUDIT_CUDA STREQUAL "AUTO")
+    message(WARNING "There is neither a GPU nor nvcc, so gradaudit is built for the CPU alone.")
+    return()
+  else()
+    message(FATAL_ERROR "gradaudit needs nvcc to audit CUDA tensors, and found none. Install the "
+      "CUDA Toolkit, or set GRADAUDIT_CUDA=OFF in the environment to build for the CPU alone.")
+  endif()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  if(no_gpu)
+    # The driver compiles the PTX for any other GPU.
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real)
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES native)
+  endif()
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 12 REQUIRED)
+set(GRADAUDIT_WITH_CUDA ON)

@@ -1,0 +1,29 @@
+# Finds the torch that Python imports. Torch's own CMake package is not used: it insists on a full
+# CUDA toolkit, and gradaudit links no CUDA library of torch's.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c [[
+import os, torch
+print(os.path.dirname(torch.__file__), torch.__version__, torch.version.cuda or "none",
+      int(torch.compiled_with_cxx11_abi()), sep=";", end="")]]
+  OUTPUT_VARIABLE torch_facts
+  ERROR_VARIABLE torch_errors
+  RESULT_VARIABLE torch_status)
+if(NOT torch_status EQUAL 0)
+  message(FATAL_ERROR "gradaudit builds against the installed torch, and ${Python_EXECUTABLE} "
+    "cannot import one. Install torch, then build with `pip install --no-build-isolation .`\n"
+    "${torch_errors}")
+endif()
+list(POP_FRONT torch_facts TORCH_ROOT TORCH_VERSION TORCH_CUDA_VERSION TORCH_CXX11_ABI)
+if(TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "gradaudit needs torch 2.11 or later; found ${TORCH_VERSION}")
+endif()
+message(STATUS "Found torch ${TORCH_VERSION}: ${TORCH_ROOT}")
+
+add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
+add_library(gradaudit_torch INTERFACE IMPORTED)
+target_include_directories(gradaudit_torch SYSTEM INTERFACE
+  ${TORCH_ROOT}/include ${TORCH_ROOT}/include/torch/csrc/api/include)
+# Without it, every file parses the declarations of all operators.
+target_compile_definitions(gradaudit_torch INTERFACE AT_PER_OPERATOR_HEADERS)
+target_link_libraries(gradaudit_torch INTERFACE
+  ${TORCH_ROOT}/lib/libtorch_cpu.so ${TORCH_ROOT}/lib/libc10.so)

@@ -1,0 +1,76 @@
+// An audit's settings. docs/config.md describes each key.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "src/cause.h"
+#include "src/site.h"
+
+namespace gradaudit {
+
+class ConfigError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// A value as it was written, for errors that show only later.
+struct Located {
+  std::string text;
+  std::string where;  // "audit.yaml:7:12"
+};
+
+struct Tolerance {
+  enum class Mode : std::uint8_t { Auto, Exact, Relative, Elementwise };
+
+  Mode mode = Mode::Auto;
+  double relative = 0;
+  double rtol = 0;
+  double atol = 0;
+};
+
+struct ProbeRule {
+  std::vector<Located> globs;
+  std::set<Kind> kinds;  // Empty for all.
+  std::optional<Tolerance> tolerance;
+  bool skip = false;
+};
+
+struct Allowance {
+  Cause cause = Cause::WrongForward;
+  std::vector<Located> globs;  // Empty for any site.
+};
+
+struct Config {
+  enum class Check : std::uint8_t { Parity, Accumulation };
+  enum class Determinism : std::uint8_t { Auto, On, Off };
+
+  std::optional<Located> train;
+  std::optional<Located> reference;
+  Check check = Check::Parity;
+  Located backend{"auto", ""};
+  Located device{"auto", ""};
+  std::uint64_t seed = 0;
+  int warmup = 2;
+  int first_step = 0;
+  std::optional<int> end_step;  // Excluded.
+  Determinism deterministic = Determinism::Auto;
+  Tolerance tolerance;
+  std::vector<ProbeRule> probes;
+  std::vector<Allowance> allow;
+};
+
+// The tolerance of a site that the rules select; nothing for one that they leave out.
+std::optional<Tolerance> select(const Config& config, const Site& site);
+
+// `site` is empty for a finding that has none.
+bool allows(const Config& config, Cause cause, std::string_view site);
+
+// Throws for the first glob that covers none of `names`.
+void require_matches(const Config& config, const std::set<std::string>& names);
+
+}  // namespace gradaudit

@@ -1,0 +1,69 @@
+// The part of a probe log that lies on one CUDA device. This header needs no CUDA: a build
+// without it links absent.cpp.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "src/fingerprint.h"
+#include "src/view.h"
+
+namespace gradaudit::cuda {
+
+using Stream = void*;  // A cudaStream_t.
+
+// The toolkit's version as 1000 * major + 10 * minor; 0 in a build without CUDA.
+int toolkit_version();
+
+// The id of the capture that `stream` is part of; 0 if there is none.
+std::uint64_t capture_id(int device, Stream stream);
+
+// Frees the memory of logs that neither a probe nor a graph uses any more. It waits for the device,
+// so it must not be called during a capture.
+void free_retired();
+
+// How much device memory all logs hold, retired ones included.
+std::size_t device_bytes();
+
+struct Request {
+  std::uint64_t ticket = 0;
+  Stream stream = nullptr;
+  const float* unless = nullptr;  // On the device. Nonzero there marks the entry as skipped.
+  std::size_t value_slots = 0;    // How many replays' values a captured probe holds; 0 keeps none.
+};
+
+struct Entry {
+  std::uint64_t ticket = 0;
+  std::uint64_t launch = 0;  // For a captured probe, its graph's replay, from 1.
+  bool skipped = false;
+  Fingerprint fingerprint;
+  std::optional<std::vector<std::byte>> values;
+};
+
+struct Entries {
+  std::vector<Entry> entries;     // In the order in which their kernels started.
+  std::uint64_t lost = 0;         // Launches that found the log full.
+  std::uint64_t lost_values = 0;  // Launches that found no free slot for their values.
+};
+
+// Not thread-safe. Graphs that captured an append keep its memory alive, and may go on replaying.
+class DeviceLog {
+ public:
+  DeviceLog() = default;
+  virtual ~DeviceLog() = default;
+  DeviceLog(const DeviceLog&) = delete;
+  DeviceLog& operator=(const DeviceLog&) = delete;
+
+  // Only enqueues, and may be captured.
+  virtual void append(const View& view, const Request& request) = 0;
+
+  // Waits for `stream`, and takes all entries that have been started.
+  virtual Entries drain(Stream stream) = 0;
+};
+
+std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity);
+
+}  // namespace gradaudit::cuda

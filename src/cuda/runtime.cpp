@@ -1,0 +1,114 @@
+#include "src/cuda/runtime.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "src/cuda/device_log.h"
+
+namespace gradaudit::cuda {
+namespace {
+
+constexpr std::size_t kZeroedBlock = std::size_t{1} << 20;
+constexpr std::size_t kAlignment = 256;
+
+std::atomic<std::size_t> held_bytes = 0;
+
+struct Retired {
+  std::mutex guard;
+  std::vector<Arena::Holdings> holdings;
+};
+
+// Never destroyed: CUDA's own thread may release a graph while the process exits.
+Retired& retired() {
+  static auto* const instance = new Retired;
+  return *instance;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch would be blamed for it.
+  throw std::runtime_error(std::string("could not ") + action + ": " + cudaGetErrorString(status));
+}
+
+Scope::Scope(int device) : device_(device) {
+  check(cudaGetDevice(&previous_device_), "find the current CUDA device");
+  if (device != previous_device_) check(cudaSetDevice(device), "select a CUDA device");
+  cudaThreadExchangeStreamCaptureMode(&previous_mode_);
+}
+
+Scope::~Scope() {
+  cudaThreadExchangeStreamCaptureMode(&previous_mode_);
+  if (device_ != previous_device_) cudaSetDevice(previous_device_);
+}
+
+Arena::Arena(int device) {
+  holdings_.device = device;
+  check(cudaStreamCreateWithFlags(&holdings_.stream, cudaStreamNonBlocking), "create a stream");
+}
+
+Arena::~Arena() {
+  const std::scoped_lock lock(retired().guard);
+  retired().holdings.push_back(std::move(holdings_));
+}
+
+void* Arena::allocate(std::size_t bytes) {
+  void* block = nullptr;
+  check(cudaMalloc(&block, bytes), "allocate device memory for probes");
+  holdings_.blocks.push_back(block);
+  holdings_.bytes += bytes;
+  held_bytes += bytes;
+  return block;
+}
+
+void* Arena::allocate_zeroed(std::size_t bytes) {
+  bytes = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  if (bytes > spare_bytes_) {
+    const std::size_t size = std::max(bytes, kZeroedBlock);
+    void* block = allocate(size);
+    check(cudaMemsetAsync(block, 0, size, holdings_.stream), "clear device memory");
+    check(cudaStreamSynchronize(holdings_.stream), "clear device memory");
+    spare_ = static_cast<std::byte*>(block);
+    spare_bytes_ = size;
+  }
+  spare_bytes_ -= bytes;
+  return std::exchange(spare_, spare_ + bytes);
+}
+
+void free_retired() {
+  std::vector<Arena::Holdings> all;
+  {
+    const std::scoped_lock lock(retired().guard);
+    all.swap(retired().holdings);
+  }
+  for (const Arena::Holdings& holdings : all) {
+    const Scope scope(holdings.device);
+    // cudaFree waits for kernels that may still write there.
+    for (void* block : holdings.blocks) check(cudaFree(block), "free device memory");
+    check(cudaStreamDestroy(holdings.stream), "destroy a stream");
+    held_bytes -= holdings.bytes;
+  }
+}
+
+std::size_t device_bytes() {
+  return held_bytes;
+}
+
+void tie_to_graph(std::shared_ptr<void> owned, cudaGraph_t graph) {
+  using Holder = std::shared_ptr<void>;
+  auto holder = std::make_unique<Holder>(std::move(owned));
+  const cudaHostFn_t destroy = [](void* held) { delete static_cast<Holder*>(held); };
+  cudaUserObject_t object = nullptr;
+  check(cudaUserObjectCreate(&object, holder.get(), destroy, 1, cudaUserObjectNoDestructorSync),
+        "create a CUDA user object");
+  static_cast<void>(holder.release());  // NOLINT(bugprone-unused-return-value): `object` owns it.
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove),
+        "tie the probe log to a graph");
+}
+
+}  // namespace gradaudit::cuda

@@ -1,0 +1,68 @@
+#include "src/fingerprint.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+namespace gradaudit {
+namespace {
+
+double root(const double* squares) {
+  return std::hypot(std::sqrt(squares[Totals::kSmall]) / kRangeScale,
+                    std::sqrt(squares[Totals::kMedium]),
+                    std::sqrt(squares[Totals::kLarge]) * kRangeScale);
+}
+
+double gap(const Sketch& left, const Sketch& right) {
+  Sketch difference;
+  std::ranges::transform(left, right, difference.begin(), std::minus<>());
+  return l2_norm(difference);
+}
+
+}  // namespace
+
+Sketch Fingerprint::whole_sketch() const {
+  Sketch whole = sketch;
+  std::ranges::transform(mask_sketch, sketch, whole.begin(), std::plus<>());
+  return whole;
+}
+
+Fingerprint finish(const Sums& sums) {
+  const Totals& totals = sums.totals;
+  Fingerprint result;
+  result.hash = totals.counts[Totals::kHash];
+  result.nonfinite_hash = totals.counts[Totals::kNonfiniteHash];
+  result.mask_hash = totals.counts[Totals::kMaskHash];
+  result.nans = totals.counts[Totals::kNans];
+  result.infinities = totals.counts[Totals::kInfinities];
+  result.masked = totals.counts[Totals::kMasked];
+  result.unmasked_norm = root(totals.squares);
+  result.norm = std::hypot(result.unmasked_norm, root(totals.squares + Totals::kOfMasks));
+  result.largest = totals.largest;
+  std::ranges::copy(sums.sketch, result.sketch.begin());
+  if (result.masked > 0) result.mask_sketch.assign(sums.mask_sketch, sums.mask_sketch + kBuckets);
+  return result;
+}
+
+Distance distance(const Fingerprint& reference, const Fingerprint& candidate) {
+  if (reference.hash == candidate.hash) return {0, reference.unmasked_norm};
+  if (reference.mask_hash == candidate.mask_hash) {
+    return {gap(reference.sketch, candidate.sketch), reference.unmasked_norm};
+  }
+  return {gap(reference.whole_sketch(), candidate.whole_sketch()), reference.norm};
+}
+
+double l2_norm(std::span<const double> values) {
+  double squares = 0;
+  for (const double value : values) squares += value * value;
+  if (squares > 0x1p-800 && squares < INFINITY) return std::sqrt(squares);
+
+  Totals totals{};
+  for (const double value : values) {
+    if (!std::isfinite(value)) return INFINITY;
+    totals.add_square(std::fabs(value), 0);
+  }
+  return root(totals.squares);
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,110 @@
+#include "src/log.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace gradaudit {
+
+Log::Log(LogLimits limits, cpu::ParallelFor parallel_for)
+    : limits_(limits), parallel_for_(std::move(parallel_for)) {}
+
+Label Log::label(const Observation& observation) {
+  const Origin& origin = observation.origin;
+  Counts* counts = &eager_;
+  if (origin.in_graph()) {
+    const auto [found, added] = graphs_.try_emplace({origin.capture, origin.tape});
+    counts = &found->second;
+    if (added) counts->graph = static_cast<int>(graphs_.size());
+    if (counts->replay != origin.replay) *counts = {counts->graph, origin.replay, 0, {}};
+  }
+  const View& view = observation.view;
+  return {.site = observation.site,
+          .dtype = view.dtype,
+          .shape = Shape(view.shape.begin(), view.shape.end()),
+          .device = observation.device,
+          .requires_grad = observation.requires_grad,
+          .graph = counts->graph,
+          .replay = counts->replay,
+          .order = counts->order++,
+          .invocation = counts->invocations[observation.site.name]++};
+}
+
+void Log::append(const Observation& observation) {
+  if (observation.device != kHost) {
+    append_on_device(observation);
+    return;
+  }
+  if (observation.unless != nullptr && *observation.unless != 0) return;
+  Record record;
+  record.fingerprint = cpu::fingerprint(observation.view, parallel_for_);
+  if (observation.keep_values) {
+    record.values = std::make_shared<std::vector<std::byte>>(cpu::copy_values(observation.view));
+  }
+  const std::scoped_lock lock(guard_);
+  static_cast<Label&>(record) = label(observation);
+  unread_.emplace_back(Place{.ticket = ++tickets_}, std::move(record));
+}
+
+void Log::append_on_device(const Observation& observation) {
+  const View& view = observation.view;
+  const std::scoped_lock lock(guard_);
+  auto log = devices_.find(observation.device);
+  if (log == devices_.end()) {
+    auto opened = cuda::open_log(observation.device, limits_.records);
+    log = devices_.emplace(observation.device, std::move(opened)).first;
+  }
+  cuda::Request request{++tickets_, observation.stream, observation.unless};
+  if (observation.keep_values) {
+    const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;
+    const std::size_t fitting = limits_.value_bytes / std::max<std::size_t>(bytes, 1);
+    request.value_slots = std::min(std::max(fitting, limits_.value_replays), limits_.records);
+  }
+  log->second->append(view, request);
+  pending_.emplace(request.ticket, Pending{label(observation), observation.origin.capture != 0});
+}
+
+void Log::place(std::vector<cuda::Entry> entries, std::vector<Placed>& placed) {
+  std::uint64_t last_eager = 0;
+  std::map<std::pair<int, int>, Place> replays;
+  for (cuda::Entry& entry : entries) {
+    const auto pending = pending_.find(entry.ticket);
+    Record record{pending->second.label, std::move(entry.fingerprint), nullptr};
+    if (entry.values) {
+      record.values = std::make_shared<std::vector<std::byte>>(std::move(*entry.values));
+    }
+    Place place{.ticket = entry.ticket};
+    if (pending->second.captured) {
+      record.replay = static_cast<int>(entry.launch);
+      const Place start{last_eager, placed.size() + 1};
+      place = replays.try_emplace({record.graph, record.replay}, start).first->second;
+      place.order = record.order;
+    } else {
+      last_eager = std::max(last_eager, entry.ticket);
+      pending_.erase(pending);
+    }
+    if (!entry.skipped) placed.emplace_back(place, std::move(record));
+  }
+}
+
+Reading Log::read(const std::function<cuda::Stream(int device)>& stream_of) {
+  const std::scoped_lock lock(guard_);
+  Reading reading;
+  for (const auto& [device, log] : devices_) {
+    cuda::Entries drained = log->drain(stream_of(device));
+    reading.lost += drained.lost;
+    reading.lost_values += drained.lost_values;
+    place(std::move(drained.entries), unread_);
+  }
+  std::vector<Placed> placed = std::exchange(unread_, {});
+  eager_ = {};
+
+  std::vector<std::size_t> order(placed.size());  // Records are too large to sort in place.
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&placed](std::size_t i) { return placed[i].first; });
+  reading.records.reserve(placed.size());
+  for (const std::size_t i : order) reading.records.push_back(std::move(placed[i].second));
+  return reading;
+}
+
+}  // namespace gradaudit

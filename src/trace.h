@@ -1,0 +1,68 @@
+// All that one run of a loop showed.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "src/record.h"
+
+namespace gradaudit {
+
+struct Step {
+  int index = 0;
+  std::vector<Record> records;  // In the order of execution.
+};
+
+// A line of the user's code.
+struct Source {
+  std::string file;
+  int line = 0;
+  std::string code;
+
+  bool operator==(const Source&) const = default;
+};
+
+// The exception that ended a candidate run.
+struct Failure {
+  std::optional<int> step;
+  std::string message;
+  std::string fix;  // Empty if the backend knows none.
+  std::optional<Source> source;
+  std::string traceback;
+};
+
+// What the code that ran the loop knows of the run, beside its records.
+struct Facts {
+  std::string backend;  // The one that ran: never "auto".
+  std::string device;
+  bool watched = false;             // Whether anything was watched or probed.
+  std::set<std::string> names;      // Of watched things, whether or not they were ever seen.
+  std::set<std::string> results;    // The names of captured functions.
+  std::set<std::string> optimized;  // Parameters that an optimizer owns.
+  std::vector<int> replays;         // Of each graph, within the compared steps.
+  bool watched_late = false;        // Whether something was watched after a capture.
+  std::vector<std::string> limits;  // What the backend cannot see.
+  std::optional<Failure> failure;
+};
+
+struct Trace {
+  Facts facts;
+  std::vector<Record> start;  // State before the first compared step.
+  std::vector<Step> steps;
+  std::map<Site, std::string> unreadable;  // With what kind of tensor each was.
+  std::uint64_t lost = 0;                  // The most observations that one step lost.
+  std::uint64_t lost_values = 0;
+
+  // Null if the run did not finish that step.
+  [[nodiscard]] const Step* find_step(int index) const {
+    const auto found = std::ranges::lower_bound(steps, index, {}, &Step::index);
+    return found != steps.end() && found->index == index ? &*found : nullptr;
+  }
+};
+
+}  // namespace gradaudit
