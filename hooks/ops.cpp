@@ -1,0 +1,78 @@
+#include "hooks/ops.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/library.h>
+
+#include <string_view>
+
+#include "hooks/grad_hook.h"
+#include "hooks/tensors.h"
+
+namespace gradaudit {
+namespace {
+
+void observe_kernel(const at::Tensor& tensor, std::string_view name, std::int64_t kind,
+                    RecorderId id, const std::optional<at::Tensor>& unless) {
+  TORCH_CHECK(kind >= 0 && kind <= static_cast<int>(Kind::SurvivingGrad), "no such kind: ", kind);
+  if (const auto recorder = find_recorder(id)) {
+    const Site site{std::string(name), static_cast<Kind>(kind)};
+    recorder->record(tensor, site, unless ? &*unless : nullptr);
+  }
+}
+
+void attach_kernel(const at::Tensor& tensor, std::string_view name, RecorderId recorder) {
+  if (const auto& node = tensor.grad_fn()) {
+    // A tensor's hooks also run when autograd.grad stops at the node; the node's own do not.
+    node->add_tensor_pre_hook(std::make_unique<GradHook>(Site{std::string(name), Kind::Grad},
+                                                         recorder, tensor.output_nr()));
+  }
+}
+
+void no_attach_kernel(const at::Tensor& /*tensor*/, std::string_view /*name*/,
+                      RecorderId /*recorder*/) {}
+
+template <typename Kernel>
+auto find_op(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Kernel>();
+}
+
+bool is_readable(const at::Tensor& tensor, const Site& site, RecorderId id) {
+  const std::optional<std::string> what = why_unreadable(tensor);
+  if (!what) return true;
+  if (const auto recorder = find_recorder(id)) recorder->refuse(site, *what);
+  return false;
+}
+
+}  // namespace
+
+void observe(const at::Tensor& tensor, const Site& site, RecorderId recorder,
+             const at::Tensor* unless) {
+  static const auto op = find_op<decltype(observe_kernel)>("gradaudit::observe");
+  if (!is_readable(tensor, site, recorder)) return;
+  op.call(tensor, site.name, static_cast<std::int64_t>(site.kind), recorder,
+          unless != nullptr ? std::optional(*unless) : std::nullopt);
+}
+
+void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId recorder) {
+  if (is_readable(tensor, {name, Kind::Grad}, recorder)) attach_kernel(tensor, name, recorder);
+}
+
+// NOLINTBEGIN: torch's registration macros.
+TORCH_LIBRARY(gradaudit, library) {
+  library.def("observe(Tensor tensor, str name, int kind, int recorder, Tensor? unless) -> ()");
+  library.def("observe_grad(Tensor tensor, str name, int recorder) -> ()");
+}
+
+TORCH_LIBRARY_IMPL(gradaudit, CompositeExplicitAutograd, library) {
+  library.impl("observe", observe_kernel);
+  library.impl("observe_grad", no_attach_kernel);
+}
+
+TORCH_LIBRARY_IMPL(gradaudit, Autograd, library) {
+  library.impl("observe", torch::CppFunction::makeFallthrough());
+  library.impl("observe_grad", attach_kernel);
+}
+// NOLINTEND
+
+}  // namespace gradaudit

@@ -1,0 +1,24 @@
+// Probes are ops of the dispatcher, so that op tapes and torch.compile see them:
+//
+//   gradaudit::observe(Tensor tensor, str name, int kind, int recorder, Tensor? unless) -> ()
+//   gradaudit::observe_grad(Tensor tensor, str name, int recorder) -> ()
+//
+// The functions here call those ops, after telling the recorder of tensors that it cannot read.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "hooks/recorder.h"
+
+namespace gradaudit {
+
+// Records the tensor, unless the float in `unless` is nonzero when the probe runs.
+void observe(const at::Tensor& tensor, const Site& site, RecorderId recorder,
+             const at::Tensor* unless = nullptr);
+
+// Records the gradient that reaches a tensor that is no leaf, by a hook on the node that made it.
+// An inserted node would forbid in-place ops on the tensor, and reorder sums of gradients.
+void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId recorder);
+
+}  // namespace gradaudit

@@ -1,0 +1,77 @@
+#include "hooks/tracer.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace gradaudit {
+
+Tracer::Tracer(Config config, RunPlan plan)
+    : Recorder(plan.limits), config_(std::move(config)), plan_(std::move(plan)) {}
+
+bool Tracer::selects(const Site& site) {
+  const std::scoped_lock lock(guard_);
+  const auto [entry, added] = selected_.try_emplace(site);
+  if (added) entry->second = select(config_, site).has_value();
+  return entry->second;
+}
+
+bool Tracer::keeps_values_now() const {
+  return !plan_.keep_step || plan_.keep_step == step_;
+}
+
+Keep Tracer::wants(const Site& site, const Origin& origin) {
+  if (!selects(site)) return Keep::Nothing;
+  const std::scoped_lock lock(guard_);
+  // A captured probe serves every later step, wherever the capture happens.
+  const bool captured = origin.capture != 0;
+  if (!captured && !step_) return Keep::Nothing;
+  const bool values = (captured || keeps_values_now()) && plan_.keep.contains(site);
+  return values ? Keep::Values : Keep::Fingerprint;
+}
+
+void Tracer::refuse(const Site& site, const std::string& what) {
+  if (!selects(site)) return;
+  const std::scoped_lock lock(guard_);
+  trace_.unreadable.emplace(site, what);
+}
+
+void Tracer::begin_step(std::optional<int> index) {
+  read();
+  const std::scoped_lock lock(guard_);
+  step_ = index;
+}
+
+std::vector<Record> Tracer::take() {
+  Reading reading = read();
+  const std::scoped_lock lock(guard_);
+  trace_.lost = std::max(trace_.lost, reading.lost);
+  if (keeps_values_now()) {
+    trace_.lost_values = std::max(trace_.lost_values, reading.lost_values);
+  } else {
+    for (Record& record : reading.records) record.values.reset();
+  }
+  return std::move(reading.records);
+}
+
+void Tracer::end_start() {
+  std::vector<Record> records = take();
+  const std::scoped_lock lock(guard_);
+  trace_.start = std::move(records);
+}
+
+void Tracer::end_step() {
+  std::vector<Record> records = take();
+  const std::scoped_lock lock(guard_);
+  if (!step_) throw std::logic_error("no step has begun");
+  trace_.steps.push_back({*step_, std::move(records)});
+  step_.reset();
+}
+
+Trace Tracer::finish(Facts facts) {
+  const std::scoped_lock lock(guard_);
+  trace_.facts = std::move(facts);
+  for (const auto& [site, selected] : selected_) trace_.facts.names.insert(site.name);
+  return std::exchange(trace_, {});
+}
+
+}  // namespace gradaudit

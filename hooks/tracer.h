@@ -1,0 +1,50 @@
+// The recorder of an audit's run, which cuts observations into steps.
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include "hooks/recorder.h"
+#include "src/config.h"
+#include "src/run_plan.h"
+#include "src/trace.h"
+
+namespace gradaudit {
+
+// The caller waits for all streams before each of begin_step, end_start and end_step.
+class Tracer final : public Recorder {
+ public:
+  Tracer(Config config, RunPlan plan);
+
+  // Whether the config's rules select the site.
+  bool selects(const Site& site);
+
+  // Discards what was observed since the last step. A step without an index is not compared.
+  void begin_step(std::optional<int> index);
+
+  // What was observed since begin_step is the state before the first step; the step goes on.
+  void end_start();
+
+  void end_step();
+
+  // An unfinished step is dropped.
+  Trace finish(Facts facts);
+
+  void refuse(const Site& site, const std::string& what) override;
+
+ private:
+  Keep wants(const Site& site, const Origin& origin) override;
+  [[nodiscard]] bool keeps_values_now() const;
+  std::vector<Record> take();
+
+  const Config config_;
+  const RunPlan plan_;
+
+  std::mutex guard_;  // Held for all below, and never while the log is used.
+  std::optional<int> step_;
+  std::unordered_map<Site, bool, SiteHash> selected_;
+  Trace trace_;
+};
+
+}  // namespace gradaudit
