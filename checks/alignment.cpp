@@ -1,0 +1,107 @@
+#include "checks/alignment.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+namespace gradaudit {
+namespace {
+
+using Records = std::vector<const Record*>;
+
+// 0 for equal records, and at most 3, so that no one pair outweighs many.
+double unlikeness(const Record& one, const Record& other) {
+  if (one.shape != other.shape) return 3;
+  if (one.fingerprint.hash == other.fingerprint.hash) return 0;
+  return std::fmin(distance(one.fingerprint, other.fingerprint).relative(), 2) + 1e-12;
+}
+
+// For each of `few`, the index of its partner in `many`: rising, with the least total unlikeness.
+std::vector<std::size_t> embed(const Records& few, const Records& many) {
+  const std::size_t slack = many.size() - few.size();
+  // cost[i][s]: the best for few[i...], having skipped s of `many`.
+  std::vector cost(few.size() + 1, std::vector<double>(slack + 1));
+  for (std::size_t i = few.size(); i-- > 0;) {
+    for (std::size_t skipped = slack + 1; skipped-- > 0;) {
+      const double take = unlikeness(*few[i], *many[i + skipped]) + cost[i + 1][skipped];
+      cost[i][skipped] = skipped < slack ? std::min(take, cost[i][skipped + 1]) : take;
+    }
+  }
+  std::vector<std::size_t> partners;
+  std::size_t skipped = 0;
+  for (std::size_t i = 0; i < few.size(); ++i) {
+    while (skipped < slack &&
+           unlikeness(*few[i], *many[i + skipped]) + cost[i + 1][skipped] > cost[i][skipped]) {
+      ++skipped;
+    }
+    partners.push_back(i + skipped);
+  }
+  return partners;
+}
+
+struct Group {
+  Records reference;
+  Records candidate;
+};
+
+void pair_up(const Group& group, std::vector<Pair>& pairs) {
+  const Records& reference = group.reference;
+  const Records& candidate = group.candidate;
+  if (reference.size() == candidate.size()) {
+    for (std::size_t i = 0; i < reference.size(); ++i)
+      pairs.push_back({reference[i], candidate[i]});
+  } else if (reference.size() < candidate.size()) {
+    const std::vector<std::size_t> partners = embed(reference, candidate);
+    for (std::size_t i = 0; i < partners.size(); ++i) {
+      pairs.push_back({reference[i], candidate[partners[i]]});
+    }
+  } else {
+    const std::vector<std::size_t> partners = embed(candidate, reference);
+    for (std::size_t i = 0; i < partners.size(); ++i) {
+      pairs.push_back({reference[partners[i]], candidate[i]});
+    }
+  }
+}
+
+}  // namespace
+
+Alignment align(std::span<const Record> reference, std::span<const Record> candidate) {
+  std::unordered_map<Site, Group, SiteHash> groups;
+  groups.reserve(reference.size());
+  for (const Record& record : reference) groups[record.site].reference.push_back(&record);
+  for (const Record& record : candidate) groups[record.site].candidate.push_back(&record);
+
+  std::vector<Pair> matched;
+  for (const auto& [site, group] : groups) pair_up(group, matched);
+  Records of_reference(reference.size());
+  Records of_candidate(candidate.size());
+  for (const Pair& pair : matched) {
+    of_reference[pair.reference - reference.data()] = pair.candidate;
+    of_candidate[pair.candidate - candidate.data()] = pair.reference;
+  }
+
+  // A record of the candidate alone goes behind the pair that came before it in the candidate.
+  Alignment alignment;
+  std::vector<Records> before(reference.size() + 1);
+  std::size_t place = 0;
+  for (std::size_t i = 0; i < candidate.size(); ++i) {
+    if (of_candidate[i] != nullptr) {
+      place = of_candidate[i] - reference.data() + 1;
+    } else {
+      const bool alone = groups[candidate[i].site].reference.empty();
+      (alone ? before[place] : alignment.surplus).push_back(&candidate[i]);
+    }
+  }
+  for (std::size_t i = 0; i <= reference.size(); ++i) {
+    for (const Record* record : before[i]) alignment.pairs.push_back({nullptr, record});
+    if (i == reference.size()) break;
+    if (of_reference[i] != nullptr || groups[reference[i].site].candidate.empty()) {
+      alignment.pairs.push_back({&reference[i], of_reference[i]});
+    } else {
+      alignment.surplus.push_back(&reference[i]);
+    }
+  }
+  return alignment;
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,169 @@
+#include "checks/comparison.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+namespace gradaudit {
+namespace {
+
+// What one step showed of one parameter.
+struct ParameterEvidence {
+  bool contributed_in_reference = false;
+  bool contributed_in_candidate = false;
+  bool final_grad_agrees = false;
+  bool updated_alike = false;
+};
+
+class Comparer {
+ public:
+  Comparer(const Config& config, const Trace& reference, const Trace& candidate,
+           const Comparison* probed)
+      : config_(config), reference_(reference), candidate_(candidate), probed_(probed) {}
+
+  Comparison run() && {
+    if (!reference_.steps.empty() && !candidate_.start.empty()) {
+      add(reference_.start, candidate_.start, reference_.steps[0].index, true);
+    }
+    for (const Step& step : reference_.steps) {
+      const Step* other = candidate_.find_step(step.index);
+      if (other == nullptr) continue;
+      add(step.records, other->records, step.index, false);
+      ++result_.steps;
+    }
+    return std::move(result_);
+  }
+
+ private:
+  [[nodiscard]] bool is_bare() const { return probed_ != nullptr; }
+
+  // After an optimizer has used a gradient, loops are free to clear it or keep it.
+  [[nodiscard]] bool is_leftover(const Site& site) const {
+    return site.kind == Kind::SurvivingGrad && (reference_.facts.optimized.contains(site.name) ||
+                                                candidate_.facts.optimized.contains(site.name));
+  }
+
+  const std::optional<Tolerance>& tolerance_of(const Site& site) {
+    const auto [entry, added] = tolerances_.try_emplace(site);
+    if (added) entry->second = select(config_, site);
+    return entry->second;
+  }
+
+  void add(const std::vector<Record>& reference, const std::vector<Record>& candidate, int step,
+           bool before_step) {
+    const Alignment alignment = align(reference, candidate);
+    std::vector<Outcome> outcomes;
+    outcomes.reserve(alignment.pairs.size());
+    for (const Pair& pair : alignment.pairs) {
+      const std::optional<Tolerance>& tolerance = tolerance_of(pair.either().site);
+      if (!tolerance) continue;
+      Judgement judgement;
+      judgement.mismatch =
+          pair.reference != nullptr ? Mismatch::OnlyInReference : Mismatch::OnlyInCandidate;
+      if (pair.whole()) judgement = judge(*pair.reference, *pair.candidate, *tolerance);
+      outcomes.push_back({pair, judgement, step, before_step});
+    }
+    gather_evidence(outcomes);
+    for (const Outcome& outcome : outcomes) {
+      if (counts(outcome)) result_.outcomes.push_back(outcome);
+    }
+    if (is_bare()) return;
+    for (const Record* record : alignment.surplus) result_.one_sided.insert(record->site);
+  }
+
+  void gather_evidence(const std::vector<Outcome>& outcomes) {
+    evidence_.clear();
+    outputs_agree_.clear();
+    for (const Outcome& outcome : outcomes) {
+      const Site& site = outcome.site();
+      if (site.kind == Kind::Value && outcome.whole()) {
+        outputs_agree_.try_emplace(base_name(site), true).first->second &= !outcome.faulty();
+      } else if (site.kind == Kind::ParamGrad || site.kind == Kind::AccumulatedGrad) {
+        evidence_[site.name].contributed_in_reference |= outcome.reference != nullptr;
+        evidence_[site.name].contributed_in_candidate |= outcome.candidate != nullptr;
+      } else if (is_parameter_gradient(site.kind) && !is_leftover(site)) {
+        evidence_[site.name].final_grad_agrees = !outcome.faulty();
+      } else if (site.kind == Kind::State && outcome.reference != nullptr) {
+        const std::uint64_t hash = outcome.reference->fingerprint.hash;
+        const bool moved = std::exchange(last_state_[site.name], hash) != hash;
+        evidence_[site.name].updated_alike = moved && !outcome.faulty();
+      }
+    }
+  }
+
+  // Whether an outcome belongs in the comparison.
+  bool counts(const Outcome& outcome) {
+    const Site& site = outcome.site();
+    if (is_leftover(site)) {
+      if (is_bare()) return outcome.whole() && !probed_->unlike_leftovers.contains(site.name);
+      if (outcome.faulty()) result_.unlike_leftovers.insert(site.name);
+      return false;
+    }
+    if (outcome.whole() && site.kind == Kind::Input && outcome.faulty()) {
+      // A model may build its mask in another form while it is captured.
+      const auto outputs = outputs_agree_.find(base_name(site));
+      if (outputs == outputs_agree_.end() || !outputs->second) return true;
+      result_.harmless_inputs.insert(site);
+      return false;
+    }
+    if (outcome.whole()) return true;
+    if (is_bare() && site.kind != Kind::State && site.kind != Kind::SurvivingGrad) return false;
+    if (is_bare() && probed_->one_sided.contains(site)) return false;
+    if (absence_is_fault(outcome)) return true;
+    if (!outcome.either().fingerprint.is_zero()) result_.one_sided.insert(site);
+    return false;
+  }
+
+  bool absence_is_fault(const Outcome& outcome) {
+    const Site& site = outcome.site();
+    const bool in_reference = outcome.reference != nullptr;
+    const Trace& lacking = in_reference ? candidate_ : reference_;
+    if (is_forward(site.kind) || site.kind == Kind::Grad) return false;
+    if (outcome.either().fingerprint.is_zero() || lacking.unreadable.contains(site)) return false;
+    if (site.kind == Kind::State) {
+      // Optimizer state goes by its parameter, since it may appear late or never.
+      return lacking.facts.names.contains(site.name.substr(0, site.name.rfind(':')));
+    }
+    if (!lacking.facts.names.contains(site.name)) return false;
+
+    // Loops may reach the same gradient, or the same update, on paths that probes do not see.
+    const ParameterEvidence& evidence = evidence_[site.name];
+    if (evidence.final_grad_agrees || evidence.updated_alike) return false;
+    if (site.kind == Kind::SurvivingGrad) return in_reference || !evidence.contributed_in_reference;
+    if (lacking.facts.watched_late) return false;
+    return site.kind == Kind::FinalGrad ||
+           !(evidence.contributed_in_reference && evidence.contributed_in_candidate);
+  }
+
+  const Config& config_;
+  const Trace& reference_;
+  const Trace& candidate_;
+  const Comparison* probed_;
+  Comparison result_;
+  std::unordered_map<Site, std::optional<Tolerance>, SiteHash> tolerances_;
+  std::unordered_map<std::string_view, ParameterEvidence> evidence_;  // Of the current step.
+  std::unordered_map<std::string_view, bool> outputs_agree_;          // Likewise, by module.
+  std::unordered_map<std::string_view, std::uint64_t> last_state_;    // The reference's hashes.
+};
+
+}  // namespace
+
+const Outcome* Comparison::first_fault() const {
+  const auto found = std::ranges::find_if(outcomes, &Outcome::faulty);
+  return found == outcomes.end() ? nullptr : &*found;
+}
+
+bool Comparison::bitwise() const {
+  return std::ranges::all_of(outcomes, &Outcome::bitwise);
+}
+
+Comparison compare(const Config& config, const Trace& reference, const Trace& candidate) {
+  return Comparer(config, reference, candidate, nullptr).run();
+}
+
+Comparison compare_bare(const Config& config, const Trace& reference, const Trace& bare,
+                        const Comparison& probed) {
+  return Comparer(config, reference, bare, &probed).run();
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,17 @@
+// Turns what differs into findings that say only what the records show.
+#pragma once
+
+#include "checks/comparison.h"
+#include "checks/error_map.h"
+#include "checks/report.h"
+
+namespace gradaudit {
+
+// `fault` is one of `comparison`'s outcomes.
+Finding describe_divergence(const Outcome& fault, const Comparison& comparison);
+
+Finding describe_failure(const Failure& failure);
+
+void add_error_map(Finding& finding, const ErrorMap& map);
+
+}  // namespace gradaudit

@@ -1,0 +1,39 @@
+// The reference, the probed candidate and the bare candidate, compared.
+#pragma once
+
+#include <vector>
+
+#include "checks/comparison.h"
+#include "checks/runs.h"
+
+namespace gradaudit {
+
+// One candidate run and its comparison with the reference.
+struct Side {
+  Role role = Role::Candidate;
+  TracePtr trace;
+  Comparison comparison;
+};
+
+struct Parity {
+  TracePtr reference;
+  Side probed;
+  Side bare;
+};
+
+Parity run_parity(const Config& config, Runs& runs);
+
+// A fault that is not a mere consequence of an earlier one.
+struct Root {
+  const Side* side;
+  const Outcome* outcome;
+};
+
+// The earlier of the two sides' first faults; the probed run's if they are in one step.
+std::optional<Root> first_root(const Parity& parity);
+
+// The first later fault of a site that stayed equal bit for bit for a whole step after `root`, and
+// so does not depend on it.
+std::optional<Root> next_root(const Root& root);
+
+}  // namespace gradaudit

@@ -1,0 +1,68 @@
+#include <iomanip>
+
+#include "checks/report.h"
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+constexpr int kLabelWidth = 8;
+
+void add_line(std::string& out, std::string_view label, const std::string& text) {
+  if (text.empty()) return;
+  out += concat("\n  ", std::left, std::setw(kLabelWidth), label, printable(text));
+}
+
+std::string place_of(const Finding& finding) {
+  std::vector<std::string> parts;
+  if (finding.step) parts.push_back(concat("step ", *finding.step));
+  if (finding.site) parts.push_back(describe(*finding.site));
+  if (!finding.measure.empty()) parts.push_back(finding.measure);
+  return join(parts, ", ");
+}
+
+std::string account_of(const Finding& finding) {
+  return finding.cause ? concat(name_of(*finding.cause), ": ", finding.message) : finding.message;
+}
+
+void add_finding(std::string& out, const Finding& finding, bool first) {
+  add_line(out, first ? "first" : "also", place_of(finding));
+  add_line(out, "cause", account_of(finding));
+  if (const auto& source = finding.source) {
+    add_line(out, "where", concat(source->file, ":", source->line, "   ", source->code));
+  }
+  for (const Detail& detail : finding.details) add_line(out, detail.label, detail.text);
+  add_line(out, "fix", finding.fix);
+}
+
+std::string coverage_of(const Report& report) {
+  const Coverage& coverage = report.coverage;
+  std::string text = concat(counted(coverage.steps, "step"), ", ", counted(coverage.sites, "site"),
+                            ", ", counted(coverage.replays, "replay"), " on ", report.device);
+  if (report.sensitivity > 0) text += "; sensitivity " + scientific(report.sensitivity);
+  return text;
+}
+
+}  // namespace
+
+std::string to_text(const Report& report) {
+  std::string out(name_of(report.verdict));
+  for (char& letter : out) letter = static_cast<char>(letter - 'a' + 'A');
+  out += concat("  eager vs ", report.backend, ": ", printable(report.summary));
+  for (const Finding& finding : report.findings) {
+    add_finding(out, finding, &finding == report.findings.data());
+  }
+  for (const Obstacle& obstacle : report.obstacles) {
+    add_line(out, "because", obstacle.message);
+    add_line(out, "fix", obstacle.fix);
+  }
+  for (const Finding& note : report.notes) {
+    const std::string place = place_of(note);
+    add_line(out, "note", account_of(note) + (place.empty() ? "" : " [" + place + "]"));
+  }
+  add_line(out, "covered", coverage_of(report));
+  for (const std::string& gap : report.coverage.not_checked) add_line(out, "unseen", gap);
+  return out;
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,30 @@
+// Asks for runs of the user's loop.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "src/run_plan.h"
+#include "src/trace.h"
+
+namespace gradaudit {
+
+// Runs the loop once, from the config's seed. A reference run that fails throws; a candidate run
+// that fails returns its finished steps and the failure.
+using Runner = std::function<Trace(const RunPlan& plan)>;
+
+using TracePtr = std::shared_ptr<const Trace>;
+
+class Runs {
+ public:
+  explicit Runs(Runner runner) : runner_(std::move(runner)) {}
+
+  // A run that overflows the probe log is repeated with a larger one, which later runs get too.
+  TracePtr run(RunPlan plan);
+
+ private:
+  Runner runner_;
+  LogLimits limits_;
+};
+
+}  // namespace gradaudit
