@@ -1,0 +1,16 @@
+execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
+  OUTPUT_VARIABLE pybind11_hint OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
+
+file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${sources})
+target_link_libraries(_core PRIVATE gradaudit_hooks gradaudit_checks
+  ${TORCH_ROOT}/lib/libtorch_python.so)
+# The package imports torch first, which loads its libraries; no path to them is needed.
+set_target_properties(_core PROPERTIES SKIP_BUILD_RPATH ON)
+# Keeps our static CUDA runtime from binding to torch's.
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+
+configure_file(gradaudit/_build.py.in _build.py @ONLY)
+install(TARGETS _core DESTINATION gradaudit)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build.py DESTINATION gradaudit)

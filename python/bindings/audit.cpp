@@ -1,0 +1,114 @@
+#include "checks/audit.h"
+
+#include <pybind11/stl.h>
+
+#include "hooks/tracer.h"
+#include "python/bindings/bindings.h"
+
+namespace gradaudit {
+
+namespace py = pybind11;
+
+namespace {
+
+// A Tracer that probes can reach until it is closed.
+class OpenTracer {
+ public:
+  OpenTracer(const Config& config, const RunPlan& plan)
+      : tracer_(std::make_shared<Tracer>(config, plan)),
+        enrolment_(std::make_unique<Enrolment>(tracer_, kAuditRecorder)) {}
+
+  Tracer* operator->() const {
+    if (!tracer_) throw std::logic_error("this run has ended");
+    return tracer_.get();
+  }
+
+  Trace close(Facts facts) {
+    Trace trace = (*this)->finish(std::move(facts));
+    enrolment_.reset();
+    tracer_.reset();
+    return trace;
+  }
+
+ private:
+  std::shared_ptr<Tracer> tracer_;
+  std::unique_ptr<Enrolment> enrolment_;
+};
+
+void bind_facts(py::module_& module) {
+  py::class_<Source>(module, "Source").def(py::init<std::string, int, std::string>());
+
+  py::class_<Failure>(module, "Failure")
+      .def(py::init<std::optional<int>, std::string, std::string, std::optional<Source>,
+                    std::string>(),
+           py::arg("step"), py::arg("message"), py::arg("fix"), py::arg("source"),
+           py::arg("traceback"));
+
+  py::class_<Facts>(module, "Facts")
+      .def(py::init<>())
+      .def_readwrite("backend", &Facts::backend)
+      .def_readwrite("device", &Facts::device)
+      .def_readwrite("watched", &Facts::watched)
+      .def_readwrite("names", &Facts::names)
+      .def_readwrite("results", &Facts::results)
+      .def_readwrite("optimized", &Facts::optimized)
+      .def_readwrite("replays", &Facts::replays)
+      .def_readwrite("watched_late", &Facts::watched_late)
+      .def_readwrite("limits", &Facts::limits)
+      .def_readwrite("failure", &Facts::failure);
+}
+
+}  // namespace
+
+void bind_audit(py::module_& module) {
+  bind_facts(module);
+
+  py::enum_<Kind>(module, "Kind")
+      .value("INPUT", Kind::Input)
+      .value("VALUE", Kind::Value)
+      .value("GRAD", Kind::Grad)
+      .value("PARAM_GRAD", Kind::ParamGrad)
+      .value("ACCUMULATED_GRAD", Kind::AccumulatedGrad)
+      .value("FINAL_GRAD", Kind::FinalGrad)
+      .value("STATE", Kind::State)
+      .value("SURVIVING_GRAD", Kind::SurvivingGrad);
+
+  py::enum_<Role>(module, "Role")
+      .value("REFERENCE", Role::Reference)
+      .value("CANDIDATE", Role::Candidate)
+      .value("BARE", Role::Bare);
+
+  py::class_<RunPlan>(module, "RunPlan")
+      .def(py::init([](Role role) { return RunPlan{.role = role}; }))
+      .def_readonly("role", &RunPlan::role)
+      .def_readonly("purpose", &RunPlan::purpose)
+      .def_readonly("last_step", &RunPlan::last_step);
+
+  py::class_<Trace>(module, "Trace").def("records", [](const Trace& trace, int index) {
+    const Step* step = trace.find_step(index);
+    return step != nullptr ? step->records : std::vector<Record>();
+  });
+
+  py::class_<OpenTracer>(module, "Tracer")
+      .def(py::init<const Config&, const RunPlan&>())
+      .def("selects", [](OpenTracer& tracer, const std::string& name,
+                         Kind kind) { return tracer->selects({name, kind}); })
+      .def("begin_step",
+           [](OpenTracer& tracer, std::optional<int> index) { tracer->begin_step(index); })
+      .def("end_start", [](OpenTracer& tracer) { tracer->end_start(); })
+      .def("end_step", [](OpenTracer& tracer) { tracer->end_step(); })
+      .def("close", &OpenTracer::close);
+
+  py::class_<Report>(module, "Report")
+      .def("json", [](const Report& report) { return to_json(report); })
+      .def("text", [](const Report& report) { return to_text(report); });
+
+  module.def("audit", [](const Config& config, const py::function& run) {
+    return audit(config, [&run](const RunPlan& plan) {
+      const py::object trace = run(py::cast(plan, py::return_value_policy::copy));
+      return std::move(trace.cast<Trace&>());
+    });
+  });
+}
+
+}  // namespace gradaudit

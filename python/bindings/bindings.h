@@ -1,0 +1,12 @@
+// The parts of the extension module. gradaudit/_core.pyi holds their types.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace gradaudit {
+
+void bind_config(pybind11::module_& module);
+void bind_audit(pybind11::module_& module);
+void bind_probes(pybind11::module_& module);
+
+}  // namespace gradaudit

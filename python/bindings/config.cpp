@@ -1,0 +1,48 @@
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "python/bindings/bindings.h"
+#include "src/config_reader.h"
+
+namespace gradaudit {
+
+namespace py = pybind11;
+
+void bind_config(py::module_& module) {
+  py::register_exception_translator([](std::exception_ptr thrown) {  // NOLINT(*-value-param)
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const ConfigError& error) {
+      // A config's bytes need not be UTF-8.
+      py::set_error(py::module_::import("gradaudit._errors").attr("ConfigError"),
+                    py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+    }
+  });
+
+  py::class_<Located>(module, "Located")
+      .def_readonly("text", &Located::text)
+      .def_readonly("where", &Located::where);
+
+  py::enum_<Config::Determinism>(module, "Determinism")
+      .value("AUTO", Config::Determinism::Auto)
+      .value("ON", Config::Determinism::On)
+      .value("OFF", Config::Determinism::Off);
+
+  py::class_<Config>(module, "Config")
+      .def(py::init<>())
+      .def("read_file", [](Config& config,
+                           const std::filesystem::path& path) { read_config_file(path, config); })
+      .def("read_settings", [](Config& config, const std::string& text,
+                               const std::string& origin) { read_settings(text, origin, config); })
+      .def_readonly("train", &Config::train)
+      .def_readonly("reference", &Config::reference)
+      .def_readonly("backend", &Config::backend)
+      .def_readonly("device", &Config::device)
+      .def_readonly("seed", &Config::seed)
+      .def_readonly("warmup", &Config::warmup)
+      .def_readonly("first_step", &Config::first_step)
+      .def_readonly("end_step", &Config::end_step)
+      .def_readonly("deterministic", &Config::deterministic);
+}
+
+}  // namespace gradaudit

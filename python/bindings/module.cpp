@@ -1,0 +1,8 @@
+#include "python/bindings/bindings.h"
+
+PYBIND11_MODULE(_core, module) {  // NOLINT
+  module.doc() = "The C++ core of gradaudit. Private.";
+  gradaudit::bind_config(module);
+  gradaudit::bind_audit(module);
+  gradaudit::bind_probes(module);
+}

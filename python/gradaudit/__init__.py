@@ -1,0 +1,36 @@
+"""gradaudit finds the first wrong tensor in a captured PyTorch training step."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradaudit._audit import audit
+    from gradaudit._errors import ConfigError
+    from gradaudit._probe import Observation, Probe
+    from gradaudit._report import Finding, Report
+    from gradaudit._run import Run
+
+__all__ = ["ConfigError", "Finding", "Observation", "Probe", "Report", "Run", "audit"]
+
+# Imported on first use, because importing torch takes seconds.
+_HOMES = {
+    "ConfigError": "_errors",
+    "Finding": "_report",
+    "Observation": "_probe",
+    "Probe": "_probe",
+    "Report": "_report",
+    "Run": "_run",
+    "audit": "_audit",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("gradaudit")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradaudit' has no attribute {name!r}")
+    return getattr(import_module(f"gradaudit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,7 @@
+"""`python -m gradaudit`."""
+
+import sys
+
+from gradaudit._cli import main
+
+sys.exit(main())

@@ -1,0 +1,82 @@
+"""`gradaudit.audit`."""
+
+import dataclasses
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from gradaudit._errors import ConfigError
+from gradaudit._execution import Progress, execute
+from gradaudit._native import core
+from gradaudit._report import Report
+from gradaudit._run import Run
+from gradaudit._setup import ConfigSource, Setup, prepare
+
+_NOT_DETERMINISTIC = "does not have a deterministic implementation"
+
+# Seeds, patches and the audit's recorder belong to the whole process.
+_one_at_a_time = threading.Lock()
+
+
+def audit(
+    train: Callable[[Run], object] | str | None = None,
+    *,
+    reference: Callable[[Run], object] | str | None = None,
+    config: ConfigSource = None,
+    **settings: Any,
+) -> Report:
+    """Runs a training loop eagerly and captured, from the same seed, and compares the two.
+
+    Args:
+        train: the loop, as a function of a `Run`. By default, the one that the config names.
+        reference: another loop for the reference runs.
+        config: the path of a YAML file, or a mapping.
+        settings: top-level config keys, which win over `config`.
+
+    Raises:
+        ConfigError: for a bad config or a wrong use. An exception in the reference loop is passed
+            on as it is.
+    """
+    loops = {"train": train, "reference": reference}
+    settings.update({key: loop for key, loop in loops.items() if loop is not None})
+    return run_audit(config, settings, lambda _purpose, _step: None)
+
+
+def run_audit(config: ConfigSource, settings: Mapping[str, Any], progress: Progress) -> Report:
+    if not _one_at_a_time.acquire(blocking=False):
+        raise ConfigError("another audit is running in this process; audits cannot overlap")
+    with ExitStack() as stack:
+        stack.callback(_one_at_a_time.release)
+        setup = prepare(config, settings, stack)
+        for loop in (setup.train, setup.reference):
+            _require_loop(loop)
+        try:
+            return _audit(setup, progress)
+        except RuntimeError as error:
+            is_auto = setup.config.deterministic == core.Determinism.AUTO
+            if not is_auto or _NOT_DETERMINISTIC not in str(error):
+                raise
+        # Strict comes first, because some kernels are deterministic only then.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", f".*{_NOT_DETERMINISTIC}")
+        return _audit(dataclasses.replace(setup, determinism="where possible"), progress)
+
+
+def _audit(setup: Setup, progress: Progress) -> Report:
+    report = core.audit(setup.config, lambda plan: execute(setup, plan, progress))
+    return Report(report.json(), report.text())
+
+
+def _require_loop(loop: Callable[..., object]) -> None:
+    name = getattr(loop, "__name__", type(loop).__name__)
+    if inspect.isgeneratorfunction(loop) or inspect.iscoroutinefunction(loop):
+        raise ConfigError(f"{name} must be a plain function, not a generator or a coroutine")
+    try:
+        inspect.signature(loop).bind(None)
+    except TypeError:
+        raise ConfigError(f"{name} must take one argument, as in `def {name}(run):`") from None
+    except ValueError:
+        pass  # It has no signature to check.

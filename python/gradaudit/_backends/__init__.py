@@ -1,0 +1,13 @@
+"""What `run.capture` does in a candidate run. A new backend joins `BACKENDS`."""
+
+from gradaudit._backends.backend import Backend
+from gradaudit._backends.cuda_graph import CudaGraphBackend
+from gradaudit._backends.replay import ReplayBackend
+
+BACKENDS: dict[str, type[Backend]] = {
+    "cuda_graph": CudaGraphBackend,
+    "eager": Backend,
+    "replay": ReplayBackend,
+}
+
+__all__ = ["BACKENDS", "Backend"]

@@ -1,0 +1,31 @@
+"""Captures functions into CUDA graphs."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from gradaudit._backends.graphed import Graph, GraphBackend
+
+
+class CudaGraphBackend(GraphBackend):
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """For all warm-ups and captures: an autograd node from another stream ends a capture."""
+        return torch.cuda.Stream(self.device)
+
+    def warm_up(self, call: Callable[[], Any]) -> Any:
+        current = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            result = call()
+        current.wait_stream(self._stream)
+        return result
+
+    def record(self, call: Callable[[], Any]) -> tuple[Graph, Any]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream):
+            result = call()
+        graph.replay()
+        return graph, result

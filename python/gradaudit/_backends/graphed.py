@@ -1,0 +1,145 @@
+"""The rules that the graph backends share: warm-up, static arguments and static results."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from gradaudit import _tree
+from gradaudit._backends.backend import Backend
+from gradaudit._errors import NotCapturableError
+
+
+class Graph(Protocol):
+    def replay(self) -> None: ...
+
+
+class GraphBackend(Backend, ABC):
+    inside_call = False
+
+    def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return _Graphed(self, function)
+
+    def warm_up(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+    @abstractmethod
+    def record(self, call: Callable[[], Any]) -> tuple[Graph, Any]:
+        """Captures the call and replays it once. Returns the graph and the call's result."""
+
+
+class _Graphed:
+    def __init__(self, backend: GraphBackend, function: Callable[..., Any]) -> None:
+        self._backend = backend
+        self._function = function
+        self._warm_ups_left = backend.config.warmup
+        self._graph: Graph | None = None
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._result: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        backend = self._backend
+        if backend.inside_call or backend.graphs.capturing:  # It is part of the outer graph.
+            return self._function(*args, **kwargs)
+        backend.inside_call = True
+        try:
+            return self._call(args, kwargs)
+        finally:
+            backend.inside_call = False
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._warm_ups_left > 0:
+            self._warm_ups_left -= 1
+            return self._backend.warm_up(lambda: self._function(*args, **kwargs))
+        if self._graph is None:
+            args, kwargs = _tree.map_tensors((args, kwargs), _static_copy)
+            self._buffers = _arguments(args, kwargs)
+            self._graph, result = self._backend.record(lambda: self._function(*args, **kwargs))
+            # The capture's autograd graph would keep AccumulateGrad nodes alive.
+            self._result = _tree.map_tensors(
+                result, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad)
+            )
+        else:
+            self._refresh(_arguments(args, kwargs))
+            self._graph.replay()
+        return _tree.map_tensors(self._result, _hand_out)
+
+    def _refresh(self, arguments: dict[str, torch.Tensor]) -> None:
+        for name in sorted(self._buffers.keys() | arguments.keys()):
+            buffer, tensor = self._buffers.get(name), arguments.get(name)
+            if buffer is tensor:
+                continue
+            if buffer is None or tensor is None or _form(buffer) != _form(tensor):
+                raise NotCapturableError(
+                    f"{name} was {_form(buffer)} at the capture, and is {_form(tensor)} now",
+                    "a graph has fixed shapes: pad or drop an odd batch, or run it eagerly",
+                )
+            if isinstance(buffer, torch.nn.Parameter):
+                raise NotCapturableError(
+                    f"{name} is another parameter than at the capture",
+                    "capture one function for each parameter",
+                )
+            _fill(buffer, tensor)
+
+
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return dict(_tree.named_tensors(args, "argument") + _tree.named_tensors(kwargs, "argument"))
+
+
+def _form(tensor: torch.Tensor | None) -> str:
+    if tensor is None:
+        return "no tensor"
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} on {tensor.device}"
+
+
+def _static_copy(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, torch.nn.Parameter):
+        return tensor  # It is static already, and a copy would get its gradient.
+    if tensor.layout != torch.strided:
+        raise NotCapturableError(
+            "a sparse argument cannot be copied into a static buffer", "pass it as a dense tensor"
+        )
+    # Other strides could select other kernels than eager's. Overlapping ones cannot be refilled.
+    with torch.inference_mode(False):
+        if _overlaps(tensor):
+            buffer = tensor.new_empty(tensor.shape)
+        else:
+            buffer = tensor.new_empty_strided(tensor.shape, tensor.stride())
+    _fill(buffer, tensor)
+    return buffer.requires_grad_(tensor.requires_grad)
+
+
+def _overlaps(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _fill(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
+    with torch.no_grad():
+        buffer.copy_(tensor)
+
+
+def _hand_out(static: torch.Tensor) -> torch.Tensor:
+    if static.requires_grad:
+        return _NoBackward.apply(static)  # type: ignore[no-any-return]
+    return static.detach()
+
+
+class _NoBackward(torch.autograd.Function):
+    """Lets a result require a gradient, as it does in eager, and explains why it has none."""
+
+    @staticmethod
+    def forward(_context: Any, static: torch.Tensor) -> torch.Tensor:
+        return static.detach()
+
+    @staticmethod
+    def backward(_context: Any, *_grads: Any) -> Any:
+        raise NotCapturableError(
+            "a backward outside the graph reached the result of a captured function",
+            "move the backward into the captured function, or use make_graphed_callables",
+        )

@@ -1,0 +1,90 @@
+"""Refuses, while the replay backend records, what would make a CUDA capture wait for the GPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from gradaudit import _torch, _tree
+from gradaudit._errors import NotCapturableError
+from gradaudit._patching import patched
+
+FIXED_SHAPES = "keep shapes fixed: mask with torch.where instead of selecting elements"
+ON_DEVICE = (
+    "return the tensor and read it after the call, or use torch.where for a branch; an optimizer "
+    "needs capturable=True on a GPU, and fused=True on a CPU"
+)
+
+
+class Guard:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.lenient = False
+
+    def check(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.lenient or not any(map(self.is_on_device, _tree.tensors(args))):
+            return
+        name = _torch.op_name(op)
+        if torch.Tag.data_dependent_output in op.tags or name == "aten::is_nonzero":
+            raise _host_read(".item() or a branch on a tensor" if "scalar" in name else str(op))
+        if name == "aten::_to_copy" and kwargs.get("device") and not kwargs.get("non_blocking"):
+            if kwargs["device"].type != self._device.type:
+                raise _host_read("a copy to the CPU")
+        elif _has_dynamic_shape(op, name, args, kwargs):
+            raise NotCapturableError(
+                f"the shape of {op} depends on a tensor's values, which takes a host sync",
+                FIXED_SHAPES,
+            )
+
+    def is_on_device(self, tensor: torch.Tensor) -> bool:
+        return tensor.device.type == self._device.type
+
+
+def _host_read(how: str) -> NotCapturableError:
+    return NotCapturableError(f"{how} is a host sync, which a graph cannot hold", ON_DEVICE)
+
+
+def _has_dynamic_shape(
+    op: _torch.OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> bool:
+    if name in ("aten::index", "aten::index_put", "aten::index_put_"):
+        masks = [i for i in args[1] if i is not None and i.dtype in (torch.bool, torch.uint8)]
+        # Assigning one number through one mask is a masked_fill.
+        is_fill = name != "aten::index" and len(masks) == 1 and args[2].numel() == 1
+        return bool(masks) and not is_fill
+    if name == "aten::one_hot":
+        return len(args) < 2 or args[1] < 0
+    return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+
+
+@contextmanager
+def refusing(device: torch.device) -> Iterator[Guard]:
+    """The caller passes each op to the guard. Reads that reach no op are caught here."""
+    guard = Guard(device)
+
+    def refused(name: str) -> Callable[..., Any]:
+        original = getattr(torch.Tensor, name)
+
+        def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if guard.is_on_device(tensor):
+                raise _host_read("printing a tensor" if name == "__repr__" else f".{name}()")
+            return original(tensor, *args, **kwargs)
+
+        return method
+
+    one_hot = torch.nn.functional.one_hot
+
+    def unchecked_one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+        # Only its CPU version reads the indices, to check their range.
+        guard.lenient = num_classes >= 0
+        try:
+            return one_hot(tensor, num_classes)
+        finally:
+            guard.lenient = False
+
+    with ExitStack() as stack:
+        for name in ("tolist", "numpy", "__repr__"):
+            stack.enter_context(patched(torch.Tensor, name, refused(name)))
+        stack.enter_context(patched(torch.nn.functional, "one_hot", unchecked_one_hot))
+        yield guard

@@ -1,0 +1,1 @@
+"""The subcommands, each with `configure` and `main`. They import torch only when they run."""

@@ -1,0 +1,83 @@
+"""check the installation, with a tiny audit on each device"""
+
+import argparse
+import platform
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gradaudit
+
+
+def configure(_parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def main(_arguments: argparse.Namespace) -> int:
+    print(f"gradaudit {gradaudit.__version__} on Python {platform.python_version()}")
+    if not (_check("torch", _torch) and _check("extension", _extension)):
+        return 1
+    import torch
+
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    results = [_check("GPU", _gpu)]
+    results += [_check(f"{device} audit", partial(_tiny_audits, device)) for device in devices]
+    return 0 if all(results) else 1
+
+
+def _check(label: str, check: Callable[[], str]) -> bool:
+    try:
+        healthy, text = True, check()
+    except Exception as error:
+        healthy, text = False, str(error)
+    print(f"  {'ok' if healthy else 'FAIL':<5} {label:<11} {text}")
+    return healthy
+
+
+def _torch() -> str:
+    import torch
+
+    return str(torch.__version__)
+
+
+def _extension() -> str:
+    from gradaudit._native import core
+
+    major, minor = divmod(core.cuda_version() // 10, 100)
+    return f"built for this torch, {f'with CUDA {major}.{minor}' if major else 'for the CPU alone'}"
+
+
+def _gpu() -> str:
+    import torch
+
+    if not torch.cuda.is_available():
+        return "torch sees none; audits use the replay backend on the CPU"
+    return torch.cuda.get_device_name()
+
+
+def _tiny_audits(device: str) -> str:
+    right = gradaudit.audit(partial(_loop, decay=1.0), device=device)
+    right.assert_ok()
+    wrong = gradaudit.audit(partial(_loop, decay=0.5), device=device)
+    if wrong.verdict != "fail":
+        raise RuntimeError(f"a frozen learning rate went unnoticed:\n{wrong}")
+    return "a correct loop passes, and a frozen learning rate fails"
+
+
+def _loop(run: Any, decay: float) -> None:
+    import torch
+
+    model = torch.nn.Linear(4, 2, device=run.device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run.watch(model, optimizer)
+
+    @run.capture  # type: ignore[untyped-decorator]
+    def step(x: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    for _ in range(5):
+        with run.step():
+            step(torch.randn(8, 4, device=run.device))
+            optimizer.param_groups[0]["lr"] *= decay

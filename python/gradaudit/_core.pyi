@@ -1,0 +1,130 @@
+"""The types of the extension, which python/bindings defines."""
+
+import os
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor
+
+AUDIT_RECORDER: int
+
+class Kind:
+    INPUT: ClassVar[Kind]
+    VALUE: ClassVar[Kind]
+    GRAD: ClassVar[Kind]
+    PARAM_GRAD: ClassVar[Kind]
+    ACCUMULATED_GRAD: ClassVar[Kind]
+    FINAL_GRAD: ClassVar[Kind]
+    STATE: ClassVar[Kind]
+    SURVIVING_GRAD: ClassVar[Kind]
+    value: int
+
+class Role:
+    REFERENCE: ClassVar[Role]
+    CANDIDATE: ClassVar[Role]
+    BARE: ClassVar[Role]
+
+class Determinism:
+    AUTO: ClassVar[Determinism]
+    ON: ClassVar[Determinism]
+    OFF: ClassVar[Determinism]
+
+class Located:
+    text: str
+    where: str
+
+class Config:
+    train: Located | None
+    reference: Located | None
+    backend: Located
+    device: Located
+    seed: int
+    warmup: int
+    first_step: int
+    end_step: int | None
+    deterministic: Determinism
+    def read_file(self, path: str | os.PathLike[str], /) -> None: ...
+    def read_settings(self, text: str, origin: str, /) -> None: ...
+
+class RunPlan:
+    role: Role
+    purpose: str
+    last_step: int | None
+    def __init__(self, role: Role, /) -> None: ...
+
+class Source:
+    def __init__(self, file: str, line: int, code: str, /) -> None: ...
+
+class Failure:
+    def __init__(
+        self, step: int | None, message: str, fix: str, source: Source | None, traceback: str
+    ) -> None: ...
+
+class Facts:
+    backend: str
+    device: str
+    watched: bool
+    names: set[str]
+    results: set[str]
+    optimized: set[str]
+    replays: list[int]
+    watched_late: bool
+    limits: list[str]
+    failure: Failure | None
+
+class Fingerprint:
+    hash: int
+    norm: float
+    largest: float
+    nans: int
+    infinities: int
+    def sketch(self) -> list[float]: ...
+
+class Record:
+    name: str
+    kind: str
+    dtype: str
+    shape: list[int]
+    graph: int
+    replay: int
+    order: int
+    invocation: int
+    fingerprint: Fingerprint
+    def tensor(self) -> Tensor | None: ...
+
+class Trace:
+    def records(self, step: int, /) -> list[Record]: ...
+
+class Tracer:
+    def __init__(self, config: Config, plan: RunPlan, /) -> None: ...
+    def selects(self, name: str, kind: Kind, /) -> bool: ...
+    def begin_step(self, index: int | None, /) -> None: ...
+    def end_start(self) -> None: ...
+    def end_step(self) -> None: ...
+    def close(self, facts: Facts, /) -> Trace: ...
+
+class Report:
+    def json(self) -> str: ...
+    def text(self) -> str: ...
+
+class Probe:
+    id: int
+    def __init__(
+        self, keep_values: bool, in_eager: bool, records: int, value_bytes: int, value_replays: int
+    ) -> None: ...
+    def read(self, stream: tuple[int, int] | None, /) -> tuple[list[Record], int, int]: ...
+
+class LeafHook:
+    def __init__(self, leaf: Tensor, name: str, kind: Kind, recorder: int, /) -> None: ...
+
+def audit(config: Config, run: Callable[[RunPlan], Trace], /) -> Report: ...
+def observe(
+    tensor: Tensor, name: str, kind: Kind, recorder: int, unless: Tensor | None, /
+) -> None: ...
+def observe_grad(tensor: Tensor, name: str, recorder: int, /) -> None: ...
+def branch(tensor: Tensor, name: str, recorder: int, /) -> Tensor: ...
+def set_running_tape(tape: int, replay: int, /) -> None: ...
+def end_pinned_allocation_to_pool(pool: tuple[int, int], /) -> None: ...
+def cuda_version() -> int: ...
+def device_bytes() -> int: ...
+def free_retired() -> None: ...

@@ -1,0 +1,19 @@
+"""The exceptions that gradaudit raises."""
+
+
+class ConfigError(ValueError):
+    """A bad config, or a wrong use of gradaudit."""
+
+    __module__ = "gradaudit"
+
+
+class NotCapturableError(RuntimeError):
+    """A backend met something that a graph cannot do. It ends the run and becomes a finding."""
+
+    def __init__(self, message: str, fix: str) -> None:
+        super().__init__(message)
+        self.fix = fix
+
+
+class StopLoop(BaseException):
+    """Ends the user's loop after the last step wanted. `except Exception` lets it through."""

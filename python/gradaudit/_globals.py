@@ -1,0 +1,60 @@
+"""The process-wide settings of a run, and their way back."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+
+from gradaudit._setup import Setup
+
+
+def seed(value: int) -> None:
+    torch.manual_seed(value)
+    random.seed(value)
+    np.random.seed(value % 2**32)
+
+
+@contextmanager
+def for_one_run(setup: Setup) -> Iterator[None]:
+    with ExitStack() as stack:
+        if setup.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(setup.device))
+            # A failed capture leaves its stream current.
+            stack.callback(torch.cuda.set_stream, torch.cuda.current_stream(setup.device))
+        _restore_generators(stack)
+        _set_determinism(stack, setup)
+        # What one run changes must not reach the next.
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.reset()
+        seed(setup.config.seed)
+        yield
+
+
+def _restore_generators(stack: ExitStack) -> None:
+    stack.callback(torch.set_rng_state, torch.get_rng_state())
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state())
+    if torch.cuda.is_initialized():
+        stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+
+
+def _set_determinism(stack: ExitStack, setup: Setup) -> None:
+    stack.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    if setup.determinism == "off":
+        return
+    torch.use_deterministic_algorithms(True, warn_only=setup.determinism == "where possible")
+    # Filling adds kernels, and would hide reads of memory that nothing has written.
+    settings = torch.utils.deterministic
+    stack.callback(
+        setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory
+    )  # type: ignore[attr-defined]
+    settings.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -1,0 +1,62 @@
+"""Finds and replaces the tensors in nested tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+# Deeper than any real argument; it ends the walk of a container that holds itself.
+_DEEPEST = 8
+
+
+def children(value: Any) -> list[tuple[Any, Any]]:
+    """A container's keys and items; nothing for anything else."""
+    if isinstance(value, (tuple, list)):
+        return list(enumerate(value))
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module)):
+        names = [field.name for field in dataclasses.fields(value)]
+        return [(name, getattr(value, name, None)) for name in names]
+    return []
+
+
+def named_tensors(value: Any, name: str, depth: int = _DEEPEST) -> list[tuple[str, torch.Tensor]]:
+    """Each tensor in `value`, named like `name[0][logits]`."""
+    if isinstance(value, torch.Tensor):
+        return [(name, value)]
+    found = []
+    if depth > 0:
+        for position, (key, item) in enumerate(children(value)):
+            # Another key's text may hold an address, which differs between runs.
+            label = key if isinstance(key, (str, int)) else position
+            found += named_tensors(item, f"{name}[{label}]", depth - 1)
+    return found
+
+
+def tensors(value: Any) -> list[torch.Tensor]:
+    return [tensor for _, tensor in named_tensors(value, "")]
+
+
+def map_tensors(value: Any, convert: Callable[[torch.Tensor], Any], depth: int = _DEEPEST) -> Any:
+    """`value` with each tensor converted. A container without tensors is not copied."""
+    if isinstance(value, torch.Tensor):
+        return convert(value)
+    old = children(value) if depth > 0 else []
+    new = {key: map_tensors(item, convert, depth - 1) for key, item in old}
+    if all(new[key] is item for key, item in old):
+        return value
+    if isinstance(value, tuple):
+        items = list(new.values())
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
+        return new
+    result = copy.copy(value)
+    for key, item in new.items():
+        if isinstance(value, (list, Mapping)):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)  # The dataclass may be frozen.
+    return result

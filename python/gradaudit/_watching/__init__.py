@@ -1,0 +1,1 @@
+"""Attaches an audit's probes to what the user watches."""

@@ -1,0 +1,187 @@
+"""Names what the user watches, and reads its state."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradaudit import _torch, _tree
+from gradaudit._captured import original
+from gradaudit._errors import ConfigError
+from gradaudit._watching.modules import wrap_forward
+from gradaudit._watching.sites import Kind, Sites
+from gradaudit._watching.updates import Updates, parameters_of
+
+Named = Iterator[tuple[str, torch.Tensor]]
+
+
+def _dotted(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+class Watcher:
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        self._roots: list[Any] = []
+        self._modules: dict[int, tuple[str, str, torch.nn.Module]] = {}  # Name and tensors' prefix.
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._optimizers: list[tuple[str, Optimizer]] = []
+        self._stateful: dict[str, Any] = {}
+        self._unwraps: list[Callable[[], None]] = []
+        self._leaf_names: Any = WeakIdKeyDictionary()
+        self._updates = Updates(sites, self._leaf_names.get)
+        self._unnamed_tensors = 0
+        self.names: set[str] = set()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._roots
+
+    def optimized(self) -> set[str]:
+        return self._updates.optimized()
+
+    def name_of_module(self, module: torch.nn.Module) -> str | None:
+        entry = self._modules.get(id(module))
+        return None if entry is None else entry[0]
+
+    def watch(self, thing: Any, keyword: str) -> None:
+        """`keyword` is empty for a positional argument."""
+        if isinstance(thing, torch.nn.Module):
+            thing = _torch.uncompiled(original(thing))
+        if any(thing is root for root in self._roots):
+            return
+        if isinstance(thing, torch.nn.Module):
+            self._watch_module(thing, keyword)
+        elif isinstance(thing, torch.Tensor):
+            name = keyword or f"tensor[{self._unnamed_tensors}]"
+            self._unnamed_tensors += not keyword
+            self._claim({name})
+            self._tensors[name] = thing
+        elif isinstance(thing, Optimizer):
+            self._optimizers.append((keyword, thing))
+            self._updates.follow(thing)
+        elif callable(getattr(thing, "state_dict", None)) and not isinstance(thing, type):
+            name = keyword or type(thing).__name__
+            self._claim({name})
+            self._stateful[name] = thing
+        elif _tree.children(thing):
+            for key, item in _tree.children(thing):
+                self.watch(item, f"{keyword}[{key}]" if keyword else "")
+        else:
+            raise ConfigError(
+                "run.watch takes modules, optimizers, tensors, objects with a state_dict(), and "
+                f"lists or dicts of them; got {type(thing).__name__}"
+            )
+        self._roots.append(thing)
+
+    def refresh(self, *, with_unnamed: bool) -> None:
+        """Hooks the parameters that exist now, which may have been replaced or created lazily.
+
+        An optimizer's other parameters get their names last, since their module may yet be watched.
+        """
+        for name, leaf in self._leaves(with_unnamed=with_unnamed):
+            self._leaf_names[leaf] = name
+            self.names.add(name)
+            self._sites.hook_leaf(leaf, name, Kind.PARAM_GRAD)
+            self._sites.hook_leaf(leaf, name, Kind.ACCUMULATED_GRAD)
+        self._updates.refresh()
+
+    def observe_surviving_grads(self) -> None:
+        for name, leaf in self._leaves(with_unnamed=True):
+            if not torch.nn.parameter.is_lazy(leaf) and leaf.grad is not None:
+                self._sites.observe(leaf.grad, name, Kind.SURVIVING_GRAD)
+
+    def observe_state(self) -> None:
+        seen: set[str] = set()
+        for name, tensor in self._state():
+            if name in seen:
+                raise _collision(name)
+            seen.add(name)
+            self._sites.observe(tensor, name, Kind.STATE)
+
+    def close(self) -> None:
+        self._updates.close()
+        for unwrap in reversed(self._unwraps):
+            unwrap()
+        self._unwraps.clear()
+
+    def _claim(self, names: set[str]) -> None:
+        if taken := names & self.names:
+            raise _collision(min(taken, key=len))
+        self.names |= names
+
+    def _watch_module(self, root: torch.nn.Module, keyword: str) -> None:
+        added: dict[int, tuple[str, str, torch.nn.Module]] = {}
+        for path, member in root.named_modules():
+            module = original(member)
+            if id(module) not in self._modules and _torch.uncompiled(module) is module:
+                prefix = _dotted(keyword, _torch.uncompiled_path(path))
+                added[id(module)] = (prefix or "model", prefix, module)
+        # The root shares the name "model" with a child of that name, as in transformers.
+        self._claim({name for name, _, _ in added.values()})
+        self._modules.update(added)
+        self.names.update(name for name, _ in self._buffers())
+        if self._sites.probing:
+            for name, _, module in added.values():
+                self._unwraps.append(wrap_forward(module, name, self._sites))
+
+    def _buffers(self) -> Named:
+        for _, prefix, module in self._modules.values():
+            yield from module.named_buffers(prefix, recurse=False)
+
+    def _leaves(self, *, with_unnamed: bool) -> Named:
+        """Whatever has a `.grad` of its own, each under its first name."""
+        found: list[tuple[str, torch.Tensor]] = []
+        for _, prefix, module in self._modules.values():
+            found += module.named_parameters(prefix, recurse=False)
+        found += [(n, t) for n, t in self._tensors.items() if t.is_leaf and t.requires_grad]
+        if with_unnamed:
+            for number, (keyword, optimizer) in enumerate(self._optimizers):
+                owner = keyword or f"optimizer{number or ''}"
+                found += [(f"{owner}[{i}]", p) for i, p in enumerate(parameters_of(optimizer))]
+        return _distinct(iter(found))
+
+    def _state(self) -> Named:
+        leaves = list(self._leaves(with_unnamed=True))
+        yield from _distinct(iter([*leaves, *self._buffers(), *self._tensors.items()]))
+        names = {id(leaf): name for name, leaf in leaves}
+        for keyword, optimizer in self._optimizers:
+            for parameter in parameters_of(optimizer):
+                name = names[id(parameter)]
+                if not name.startswith(f"{keyword}["):
+                    name = _dotted(keyword, name)
+                self.names.add(name)
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    yield from _numbers(value, f"{name}:{key}")
+        for name, thing in self._stateful.items():
+            state = thing.state_dict()
+            for key, value in state.items() if isinstance(state, Mapping) else [("", state)]:
+                yield from _numbers(value, _dotted(name, str(key)))
+
+
+def _collision(name: str) -> ConfigError:
+    return ConfigError(
+        f"two watched things are both named {name!r}; give them keywords, as in "
+        "run.watch(generator=g, discriminator=d)"
+    )
+
+
+def _distinct(named: Named) -> Named:
+    seen: set[int] = set()
+    for name, tensor in named:
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            yield name, tensor
+
+
+def _numbers(value: Any, name: str) -> Named:
+    """The tensors in `value`, and its Python numbers as tensors."""
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, (int, float)):
+        yield name, torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    else:
+        for key, item in _tree.children(value):
+            yield from _numbers(item, f"{name}[{key}]")

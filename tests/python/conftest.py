@@ -1,0 +1,17 @@
+import os
+
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        if os.environ.get("GRADAUDIT_REQUIRE_CUDA") == "1":
+            pytest.fail("GRADAUDIT_REQUIRE_CUDA=1, and there is no GPU")
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """An audit's default backend is replay on the one, and cuda_graph on the other."""
+    return request.param
