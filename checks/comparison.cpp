@@ -17,9 +17,13 @@ struct ParameterEvidence {
 
 class Comparer {
  public:
-  Comparer(const Config& config, const Trace& reference, const Trace& candidate,
+  Comparer(const Config& config, const Trace& reference, const Trace& candidate, const Noise& noise,
            const Comparison* probed)
-      : config_(config), reference_(reference), candidate_(candidate), probed_(probed) {}
+      : config_(config),
+        reference_(reference),
+        candidate_(candidate),
+        noise_(noise),
+        probed_(probed) {}
 
   Comparison run() && {
     if (!reference_.steps.empty() && !candidate_.start.empty()) {
@@ -60,7 +64,8 @@ class Comparer {
       Judgement judgement;
       judgement.mismatch =
           pair.reference != nullptr ? Mismatch::OnlyInReference : Mismatch::OnlyInCandidate;
-      if (pair.whole()) judgement = judge(*pair.reference, *pair.candidate, *tolerance);
+      if (pair.whole())
+        judgement = judge(*pair.reference, *pair.candidate, *tolerance, noise_.of(pair.reference));
       outcomes.push_back({pair, judgement, step, before_step});
     }
     gather_evidence(outcomes);
@@ -120,6 +125,7 @@ class Comparer {
     const Trace& lacking = in_reference ? candidate_ : reference_;
     if (is_forward(site.kind) || site.kind == Kind::Grad) return false;
     if (outcome.either().fingerprint.is_zero() || lacking.unreadable.contains(site)) return false;
+    if (noise_.comes_and_goes(site)) return false;
     if (site.kind == Kind::State) {
       // Optimizer state goes by its parameter, since it may appear late or never.
       return lacking.facts.names.contains(site.name.substr(0, site.name.rfind(':')));
@@ -138,6 +144,7 @@ class Comparer {
   const Config& config_;
   const Trace& reference_;
   const Trace& candidate_;
+  const Noise& noise_;
   const Comparison* probed_;
   Comparison result_;
   std::unordered_map<Site, std::optional<Tolerance>, SiteHash> tolerances_;
@@ -157,13 +164,14 @@ bool Comparison::bitwise() const {
   return std::ranges::all_of(outcomes, &Outcome::bitwise);
 }
 
-Comparison compare(const Config& config, const Trace& reference, const Trace& candidate) {
-  return Comparer(config, reference, candidate, nullptr).run();
+Comparison compare(const Config& config, const Trace& reference, const Trace& candidate,
+                   const Noise& noise) {
+  return Comparer(config, reference, candidate, noise, nullptr).run();
 }
 
 Comparison compare_bare(const Config& config, const Trace& reference, const Trace& bare,
-                        const Comparison& probed) {
-  return Comparer(config, reference, bare, &probed).run();
+                        const Noise& noise, const Comparison& probed) {
+  return Comparer(config, reference, bare, noise, &probed).run();
 }
 
 }  // namespace gradaudit

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "checks/alignment.h"
+#include "checks/noise.h"
 #include "checks/tolerance.h"
 #include "src/config.h"
 #include "src/trace.h"
@@ -32,10 +33,11 @@ struct Comparison {
   [[nodiscard]] bool bitwise() const;
 };
 
-Comparison compare(const Config& config, const Trace& reference, const Trace& candidate);
+Comparison compare(const Config& config, const Trace& reference, const Trace& candidate,
+                   const Noise& noise);
 
 // For a bare run, of which little is seen. `probed` is the comparison of the probed candidate.
 Comparison compare_bare(const Config& config, const Trace& reference, const Trace& bare,
-                        const Comparison& probed);
+                        const Noise& noise, const Comparison& probed);
 
 }  // namespace gradaudit

@@ -16,6 +16,7 @@ constexpr std::size_t kNamesShown = 4;
 template <typename Sites>
 std::vector<std::string> describe_all(const Sites& sites) {
   std::vector<std::string> texts;
+  texts.reserve(sites.size());
   for (const Site& site : sites) texts.push_back(describe(site));
   texts.erase(std::unique(texts.begin(), texts.end()), texts.end());
   return texts;
@@ -122,10 +123,12 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
   coverage.not_checked = candidate.facts.limits;
   std::unordered_set<Site, SiteHash> sites;
   std::set<Site> all_nan;
+  std::set<Site> drowned;
   for (const Outcome& outcome : comparison.outcomes) {
     if (!outcome.whole()) continue;
     sites.insert(outcome.site());
     ++coverage.tensors;
+    if (!outcome.bitwise && outcome.limit >= 1) drowned.insert(outcome.site());
     if (!outcome.faulty() && is_all_nan(*outcome.reference)) all_nan.insert(outcome.site());
   }
   coverage.sites = sites.size();
@@ -142,7 +145,18 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
   add("seen in one run only, or more often there", describe_all(comparison.one_sided));
   add("inputs that differ while their module's outputs agree",
       describe_all(comparison.harmless_inputs));
+  add("as noisy as they are large in some step", describe_all(drowned));
   add("all NaN in both runs in some step", describe_all(all_nan));
+  const auto reads_pinned = [](const Op& op) {
+    return op.graph != kNoGraph && !op.escaped && !op.is_view &&
+           std::ranges::any_of(op.inputs,
+                               [](const Use& use) { return use.on_host && !use.shape.empty(); });
+  };
+  if (std::ranges::any_of(candidate.tape.ops, reads_pinned)) {
+    coverage.not_checked.emplace_back(
+        "a graph reads pinned memory; the audit waits for the device between steps, so it sees a "
+        "rewrite that comes too early only within one step");
+  }
   if (candidate.facts.watched_late) {
     coverage.not_checked.emplace_back(
         "run.watch came after a capture, and that graph has no probes for what it added");
@@ -171,15 +185,17 @@ double measure_sensitivity(const Comparison& comparison) {
 }
 
 std::vector<Obstacle> find_obstacles(const Config& config, const Trace& reference,
-                                     const Trace& candidate, const Comparison& comparison) {
+                                     const Trace& candidate, const Comparison& comparison,
+                                     double sensitivity) {
   std::vector<Obstacle> obstacles;
   check_steps(config, reference, candidate, obstacles);
   check_sites(reference, candidate, comparison, obstacles);
   check_graphs(config, reference, candidate, obstacles);
-  if (const double sensitivity = measure_sensitivity(comparison); sensitivity >= 1) {
-    obstacles.push_back({concat("the sensitivity is ", scientific(sensitivity),
-                                ": even a doubled gradient could pass"),
-                         "tighten the tolerance"});
+  if (sensitivity >= 1) {
+    obstacles.push_back(
+        {concat("the sensitivity is ", scientific(sensitivity),
+                ": even a doubled gradient could pass"),
+         "tighten the tolerance; under auto, compare fewer steps, and seed all that is random"});
   }
   return obstacles;
 }

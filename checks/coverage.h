@@ -17,6 +17,7 @@ double measure_sensitivity(const Comparison& comparison);
 
 // Empty if a pass would mean something.
 std::vector<Obstacle> find_obstacles(const Config& config, const Trace& reference,
-                                     const Trace& candidate, const Comparison& comparison);
+                                     const Trace& candidate, const Comparison& comparison,
+                                     double sensitivity);
 
 }  // namespace gradaudit

@@ -1,23 +1,35 @@
 #include "checks/parity.h"
 
+#include <algorithm>
+#include <limits>
 #include <unordered_set>
+
+#include "src/text.h"
 
 namespace gradaudit {
 namespace {
 
+// Before a fault stands, this many pairs of noise runs must have reached its step.
+constexpr int kNoisePairs = 4;
+
+void compare_sides(const Config& config, Parity& parity) {
+  const Trace& reference = *parity.reference;
+  parity.probed.comparison = compare(config, reference, *parity.probed.trace, parity.noise);
+  parity.bare.comparison =
+      compare_bare(config, reference, *parity.bare.trace, parity.noise, parity.probed.comparison);
+}
+
 Parity run_all(const Config& config, Runs& runs, const std::set<Site>& keep) {
-  const std::string suffix = keep.empty() ? "" : ", keeping values";
-  Parity parity;
-  parity.reference =
-      runs.run({.role = Role::Reference, .purpose = "reference" + suffix, .keep = keep});
-  const TracePtr probed =
-      runs.run({.role = Role::Candidate, .purpose = "candidate" + suffix, .keep = keep});
-  const TracePtr bare =
-      runs.run({.role = Role::Bare, .purpose = "candidate without probes" + suffix, .keep = keep});
-  parity.probed = {Role::Candidate, probed, compare(config, *parity.reference, *probed)};
-  parity.bare = {Role::Bare, bare,
-                 compare_bare(config, *parity.reference, *bare, parity.probed.comparison)};
-  return parity;
+  const auto run = [&](Role role, const std::string& purpose) {
+    return runs.run({.role = role,
+                     .purpose = purpose + (keep.empty() ? "" : ", keeping values"),
+                     .keep = keep,
+                     .tape_captures = role == Role::Candidate});
+  };
+  TracePtr reference = run(Role::Reference, "reference");
+  TracePtr probed = run(Role::Candidate, "candidate");
+  TracePtr bare = run(Role::Bare, "candidate without probes");
+  return compare_runs(config, std::move(reference), std::move(probed), std::move(bare));
 }
 
 // Sites that fingerprints could not judge.
@@ -43,6 +55,42 @@ Parity run_parity(const Config& config, Runs& runs) {
     const std::size_t kept = keep.size();
     keep.merge(undecided_sites(parity));
     if (keep.size() == kept || rerun == kMostReruns) return parity;
+  }
+}
+
+Parity compare_runs(const Config& config, TracePtr reference, TracePtr probed, TracePtr bare) {
+  Parity parity{
+      std::move(reference), {Role::Candidate, std::move(probed)}, {Role::Bare, std::move(bare)}};
+  compare_sides(config, parity);
+  return parity;
+}
+
+bool may_be_rounding(const Config& config, const Parity& parity) {
+  const std::optional<Root> root = first_root(parity);
+  if (!root || root->outcome->mismatch == Mismatch::DType) return false;
+  const std::optional<Tolerance> tolerance = select(config, root->outcome->site());
+  return tolerance && tolerance->mode == Tolerance::Mode::Auto;
+}
+
+void allow_for_rounding(const Config& config, Runs& runs, Parity& parity) {
+  std::vector<int> reaches;  // The last step of each pair so far.
+  for (auto root = first_root(parity); root && may_be_rounding(config, parity);
+       root = first_root(parity)) {
+    // The first pair sets every step's limits. Later ones need only pass the fault, unless
+    // shorter ones have just moved it on.
+    const int needed = root->outcome->step + 1;
+    const auto covering = std::ranges::count_if(reaches, [=](int last) { return last >= needed; });
+    if (covering >= kNoisePairs) return;
+    const bool whole = reaches.empty() || covering < std::ssize(reaches);
+    for (const bool mirrored : {false, true}) {
+      const TracePtr jittered =
+          runs.run({.purpose = concat("noise run ", 2 * reaches.size() + (mirrored ? 2 : 1)),
+                    .last_step = whole ? std::nullopt : std::optional(needed),
+                    .jitter = Jitter{config.seed + reaches.size(), mirrored}});
+      parity.noise.add(*parity.reference, *jittered);
+    }
+    reaches.push_back(whole ? std::numeric_limits<int>::max() : needed);
+    compare_sides(config, parity);
   }
 }
 

@@ -19,9 +19,19 @@ struct Parity {
   TracePtr reference;
   Side probed;
   Side bare;
+  Noise noise;  // Empty while `auto` is read as `exact`.
 };
 
 Parity run_parity(const Config& config, Runs& runs);
+
+// Compares the traces, without noise.
+Parity compare_runs(const Config& config, TracePtr reference, TracePtr probed, TracePtr bare);
+
+// Whether the first fault is one that noise runs might excuse.
+bool may_be_rounding(const Config& config, const Parity& parity);
+
+// Adds pairs of noise runs while they might excuse the first fault, and compares again.
+void allow_for_rounding(const Config& config, Runs& runs, Parity& parity);
 
 // A fault that is not a mere consequence of an earlier one.
 struct Root {

@@ -8,6 +8,7 @@ constexpr int kMostAttempts = 3;
 }  // namespace
 
 TracePtr Runs::run(RunPlan plan) {
+  if (plan.role == Role::Reference) plan.variant = variant_;
   for (int attempt = 1;; ++attempt) {
     plan.limits = limits_;
     auto trace = std::make_shared<const Trace>(runner_(plan));

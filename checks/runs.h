@@ -22,8 +22,12 @@ class Runs {
   // A run that overflows the probe log is repeated with a larger one, which later runs get too.
   TracePtr run(RunPlan plan);
 
+  // For all later reference runs.
+  void set_variant(Variant variant) { variant_ = std::move(variant); }
+
  private:
   Runner runner_;
+  Variant variant_;
   LogLimits limits_;
 };
 

@@ -41,9 +41,33 @@ bool all_close(const Record& reference, const Record& candidate, const Tolerance
   return close;
 }
 
+// How many times the largest change in noise runs is put down to rounding.
+constexpr double kNoiseMargin = 4;
+
+// Rounding errors mostly cancel in a norm, so norms show a wrong scale sooner than distances do.
+bool within_noise(const Record& reference, const Record& candidate, const Wobble& noise,
+                  Judgement& result) {
+  const Distance gap = distance(reference.fingerprint, candidate.fingerprint);
+  if (gap.scale == 0) {
+    result.limit = noise.error > 0 ? INFINITY : 0;
+    return noise.error > 0 && gap.error <= kNoiseMargin * noise.error;
+  }
+  const double usual = std::max(noise.error, info(reference.dtype).eps);
+  result.limit = kNoiseMargin * usual;
+  const double drift = norm_change(reference.fingerprint, candidate.fingerprint) / gap.scale;
+  // Equal elements round alike, so a norm may move as far as noise moves the whole tensor.
+  return usual > 0 && gap.relative() <= result.limit &&
+         drift <= std::max(kNoiseMargin * noise.norm, usual);
+}
+
 }  // namespace
 
-Judgement judge(const Record& reference, const Record& candidate, const Tolerance& tolerance) {
+Judgement judge(const Record& reference, const Record& candidate, const Tolerance& tolerance,
+                const Wobble* noise) {
+  if (tolerance.mode != Tolerance::Mode::Auto) noise = nullptr;
+  if (noise != nullptr && noise->erratic && reference.dtype == candidate.dtype) {
+    return {.bitwise = reference.fingerprint.hash == candidate.fingerprint.hash, .limit = INFINITY};
+  }
   if (reference.shape != candidate.shape) return {.mismatch = Mismatch::Shape};
   if (reference.dtype != candidate.dtype) return {.mismatch = Mismatch::DType};
   const Fingerprint& expected = reference.fingerprint;
@@ -58,6 +82,7 @@ Judgement judge(const Record& reference, const Record& candidate, const Toleranc
     const double spread = std::sqrt(static_cast<double>(element_count(reference.shape)));
     result.limit = tolerance.rtol + Distance{tolerance.atol * spread, gap.scale}.relative();
   }
+  const bool rounding = noise != nullptr && within_noise(reference, candidate, *noise, result);
   if (result.bitwise) return result;
   if (expected.nonfinite_hash != got.nonfinite_hash) {
     result.mismatch = Mismatch::Nonfinite;
@@ -68,7 +93,9 @@ Judgement judge(const Record& reference, const Record& candidate, const Toleranc
   result.error = gap.relative();
 
   bool agree = result.limit > 0 && result.error <= result.limit;
-  if (result.limit > 0 && !exact_values) {
+  if (noise != nullptr) {
+    agree = rounding;
+  } else if (result.limit > 0 && !exact_values) {
     const bool surely_over = result.error > result.limit * kSketchMargin + kSketchFloor;
     const bool surely_under = result.error * kSketchMargin + kSketchFloor <= result.limit;
     // A small L2 error may still hold one element that is not close.

@@ -18,6 +18,13 @@ enum class Mismatch : std::uint8_t {
   OnlyInCandidate,
 };
 
+// The most that noise runs changed a record, at its step and the two next to it.
+struct Wobble {
+  double error = 0;      // As a share of its norm, or absolute if that is 0.
+  double norm = 0;       // The change of its norm, likewise.
+  bool erratic = false;  // Its shape, its NaNs and infinities or its very presence changed.
+};
+
 struct Judgement {
   Mismatch mismatch = Mismatch::None;
   bool bitwise = false;
@@ -27,6 +34,8 @@ struct Judgement {
   bool needs_values = false;
 };
 
-Judgement judge(const Record& reference, const Record& candidate, const Tolerance& tolerance);
+// `noise` is what noise runs showed of this record. Without it, `auto` means `exact`.
+Judgement judge(const Record& reference, const Record& candidate, const Tolerance& tolerance,
+                const Wobble* noise = nullptr);
 
 }  // namespace gradaudit

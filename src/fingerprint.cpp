@@ -52,6 +52,12 @@ Distance distance(const Fingerprint& reference, const Fingerprint& candidate) {
   return {gap(reference.whole_sketch(), candidate.whole_sketch()), reference.norm};
 }
 
+double norm_change(const Fingerprint& reference, const Fingerprint& candidate) {
+  return reference.mask_hash == candidate.mask_hash
+             ? std::fabs(candidate.unmasked_norm - reference.unmasked_norm)
+             : std::fabs(candidate.norm - reference.norm);
+}
+
 double l2_norm(std::span<const double> values) {
   double squares = 0;
   for (const double value : values) squares += value * value;

@@ -47,6 +47,9 @@ struct Distance {
 // Compares finite values. Mask values count only where the two tensors differ in them.
 Distance distance(const Fingerprint& reference, const Fingerprint& candidate);
 
+// How far the norms are apart, over the same values.
+double norm_change(const Fingerprint& reference, const Fingerprint& candidate);
+
 // Safe from overflow and underflow; infinite if any value is not finite.
 double l2_norm(std::span<const double> values);
 

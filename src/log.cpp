@@ -54,7 +54,7 @@ void Log::append_on_device(const Observation& observation) {
     auto opened = cuda::open_log(observation.device, limits_.records);
     log = devices_.emplace(observation.device, std::move(opened)).first;
   }
-  cuda::Request request{++tickets_, observation.stream, observation.unless};
+  cuda::Request request{&observation.site, ++tickets_, observation.stream, observation.unless};
   if (observation.keep_values) {
     const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;
     const std::size_t fitting = limits_.value_bytes / std::max<std::size_t>(bytes, 1);

@@ -17,6 +17,20 @@ enum class Role : std::uint8_t {
   Bare,  // The candidate without probes: only state, results and surviving gradients are read.
 };
 
+// Results of ops are moved by a few ulps, as other rounding would move them.
+struct Jitter {
+  std::uint64_t seed = 0;
+  bool mirrored = false;
+};
+
+// How a reference run departs from the plain loop.
+struct Variant {
+  // Code that asks is told that it is being captured, where the candidate replayed: in those calls
+  // of captured functions, or for a loop that captures by itself, in these steps.
+  std::set<int> capturing_steps;
+  bool without_dropout = false;
+};
+
 struct RunPlan {
   Role role = Role::Reference;
   std::string purpose;           // For the progress display.
@@ -24,6 +38,12 @@ struct RunPlan {
   std::set<Site> keep;           // Sites whose values are wanted,
   std::optional<int> keep_step;  // at this step alone, if one is given.
   LogLimits limits;
+  std::optional<Jitter> jitter;
+  Variant variant;
+  bool tape_captures = false;  // Record the ops of captures.
+  // Record all ops too, with the fingerprints of their tensors, from the end of the step before
+  // this one.
+  std::optional<int> tape_from;
 };
 
 }  // namespace gradaudit

@@ -10,21 +10,14 @@
 #include <vector>
 
 #include "src/record.h"
+#include "src/source.h"
+#include "src/tape.h"
 
 namespace gradaudit {
 
 struct Step {
   int index = 0;
   std::vector<Record> records;  // In the order of execution.
-};
-
-// A line of the user's code.
-struct Source {
-  std::string file;
-  int line = 0;
-  std::string code;
-
-  bool operator==(const Source&) const = default;
 };
 
 // The exception that ended a candidate run.
@@ -47,11 +40,15 @@ struct Facts {
   std::vector<int> replays;         // Of each graph, within the compared steps.
   bool watched_late = false;        // Whether something was watched after a capture.
   std::vector<std::string> limits;  // What the backend cannot see.
+  std::set<int> replay_steps;       // In which any graph was replayed.
+  bool asked_if_capturing = false;  // Whether captured code asked if it was being captured.
+  std::vector<double> dropouts;     // The probabilities that a run without dropout left out.
   std::optional<Failure> failure;
 };
 
 struct Trace {
   Facts facts;
+  Tape tape;                  // Empty unless the run's plan asked for one.
   std::vector<Record> start;  // State before the first compared step.
   std::vector<Step> steps;
   std::map<Site, std::string> unreadable;  // With what kind of tensor each was.

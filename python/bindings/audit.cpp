@@ -23,8 +23,9 @@ class OpenTracer {
     return tracer_.get();
   }
 
-  Trace close(Facts facts) {
+  Trace close(Facts facts, Tape* tape) {
     Trace trace = (*this)->finish(std::move(facts));
+    if (tape != nullptr) trace.tape = std::move(*tape);
     enrolment_.reset();
     tracer_.reset();
     return trace;
@@ -55,6 +56,9 @@ void bind_facts(py::module_& module) {
       .def_readwrite("replays", &Facts::replays)
       .def_readwrite("watched_late", &Facts::watched_late)
       .def_readwrite("limits", &Facts::limits)
+      .def_readwrite("replay_steps", &Facts::replay_steps)
+      .def_readwrite("asked_if_capturing", &Facts::asked_if_capturing)
+      .def_readwrite("dropouts", &Facts::dropouts)
       .def_readwrite("failure", &Facts::failure);
 }
 
@@ -78,10 +82,22 @@ void bind_audit(py::module_& module) {
       .value("CANDIDATE", Role::Candidate)
       .value("BARE", Role::Bare);
 
+  py::class_<Jitter>(module, "Jitter")
+      .def_readonly("seed", &Jitter::seed)
+      .def_readonly("mirrored", &Jitter::mirrored);
+
+  py::class_<Variant>(module, "Variant")
+      .def_readonly("capturing_steps", &Variant::capturing_steps)
+      .def_readonly("without_dropout", &Variant::without_dropout);
+
   py::class_<RunPlan>(module, "RunPlan")
       .def(py::init([](Role role) { return RunPlan{.role = role}; }))
       .def_readonly("role", &RunPlan::role)
       .def_readonly("purpose", &RunPlan::purpose)
+      .def_readonly("jitter", &RunPlan::jitter)
+      .def_readonly("variant", &RunPlan::variant)
+      .def_readonly("tape_captures", &RunPlan::tape_captures)
+      .def_readonly("tape_from", &RunPlan::tape_from)
       .def_readonly("last_step", &RunPlan::last_step);
 
   py::class_<Trace>(module, "Trace").def("records", [](const Trace& trace, int index) {

@@ -5,4 +5,6 @@ PYBIND11_MODULE(_core, module) {  // NOLINT
   gradaudit::bind_config(module);
   gradaudit::bind_audit(module);
   gradaudit::bind_probes(module);
+  gradaudit::bind_tape(module);
+  gradaudit::bind_cuda_graph(module);
 }

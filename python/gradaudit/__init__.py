@@ -6,11 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradaudit._audit import audit
     from gradaudit._errors import ConfigError
+    from gradaudit._inspection import inspect_graph
     from gradaudit._probe import Observation, Probe
     from gradaudit._report import Finding, Report
     from gradaudit._run import Run
 
-__all__ = ["ConfigError", "Finding", "Observation", "Probe", "Report", "Run", "audit"]
+__all__ = [
+    "ConfigError",
+    "Finding",
+    "Observation",
+    "Probe",
+    "Report",
+    "Run",
+    "audit",
+    "inspect_graph",
+]
 
 # Imported on first use, because importing torch takes seconds.
 _HOMES = {
@@ -21,6 +31,7 @@ _HOMES = {
     "Report": "_report",
     "Run": "_run",
     "audit": "_audit",
+    "inspect_graph": "_inspection",
 }
 
 

@@ -6,10 +6,12 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from gradaudit._errors import ConfigError
 from gradaudit._execution import Progress, execute
+from gradaudit._inspection import GraphDump
 from gradaudit._native import core
 from gradaudit._report import Report
 from gradaudit._run import Run
@@ -45,7 +47,12 @@ def audit(
     return run_audit(config, settings, lambda _purpose, _step: None)
 
 
-def run_audit(config: ConfigSource, settings: Mapping[str, Any], progress: Progress) -> Report:
+def run_audit(
+    config: ConfigSource,
+    settings: Mapping[str, Any],
+    progress: Progress,
+    dump_folder: Path | None = None,
+) -> Report:
     if not _one_at_a_time.acquire(blocking=False):
         raise ConfigError("another audit is running in this process; audits cannot overlap")
     with ExitStack() as stack:
@@ -54,7 +61,7 @@ def run_audit(config: ConfigSource, settings: Mapping[str, Any], progress: Progr
         for loop in (setup.train, setup.reference):
             _require_loop(loop)
         try:
-            return _audit(setup, progress)
+            return _audit(setup, progress, dump_folder)
         except RuntimeError as error:
             is_auto = setup.config.deterministic == core.Determinism.AUTO
             if not is_auto or _NOT_DETERMINISTIC not in str(error):
@@ -62,12 +69,25 @@ def run_audit(config: ConfigSource, settings: Mapping[str, Any], progress: Progr
         # Strict comes first, because some kernels are deterministic only then.
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", f".*{_NOT_DETERMINISTIC}")
-        return _audit(dataclasses.replace(setup, determinism="where possible"), progress)
+        return _audit(
+            dataclasses.replace(setup, determinism="where possible"), progress, dump_folder
+        )
 
 
-def _audit(setup: Setup, progress: Progress) -> Report:
-    report = core.audit(setup.config, lambda plan: execute(setup, plan, progress))
-    return Report(report.json(), report.text())
+def _audit(setup: Setup, progress: Progress, dump_folder: Path | None) -> Report:
+    dump = None if dump_folder is None else GraphDump(dump_folder)
+    unused = [dump]
+
+    def run(plan: core.RunPlan) -> core.Trace:
+        is_first_candidate = plan.role == core.Role.CANDIDATE and unused
+        return execute(setup, plan, progress, unused.pop() if is_first_candidate else None)
+
+    result = core.audit(setup.config, run)
+    report = Report(result.json(), result.text())
+    if dump:
+        sites = [(f.site, f.kind) for f in report.findings if f.site and f.kind]
+        dump.write(sites[0] if sites else None)
+    return report
 
 
 def _require_loop(loop: Callable[..., object]) -> None:

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,8 +54,8 @@ def _set_determinism(stack: ExitStack, setup: Setup) -> None:
         return
     torch.use_deterministic_algorithms(True, warn_only=setup.determinism == "where possible")
     # Filling adds kernels, and would hide reads of memory that nothing has written.
-    settings = torch.utils.deterministic
+    settings: Any = torch.utils.deterministic
     stack.callback(
         setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory
-    )  # type: ignore[attr-defined]
-    settings.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    )
+    settings.fill_uninitialized_memory = False

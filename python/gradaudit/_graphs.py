@@ -1,5 +1,6 @@
-"""Sees every CUDA graph of a run, whoever makes it, and cleans up after a failed capture."""
+"""Sees every graph of a run, whoever makes it, and cleans up after a failed CUDA capture."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,19 @@ from gradaudit import _torch
 from gradaudit._patching import patched
 
 
+class GraphListener:
+    """Graphs are numbered from 0. The first two calls come from within the capture."""
+
+    def capture_began(self, number: int) -> None:
+        pass
+
+    def capture_ending(self, number: int) -> None:
+        pass
+
+    def replaying(self, number: int) -> None:
+        pass
+
+
 @dataclass
 class _OpenCapture:
     graph: torch.cuda.CUDAGraph
@@ -20,77 +34,107 @@ class _OpenCapture:
 
 
 class Graphs:
-    """Counts captures and replays. The replay backend reports its op tapes here too."""
+    """The replay backend's emulated graphs are reported here too."""
 
-    def __init__(self, before_capture: Callable[[], None]) -> None:
-        self._before_capture = before_capture
+    def __init__(self) -> None:
         self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._open: _OpenCapture | None = None
+        self.listeners: list[GraphListener] = []
+        self.count = 0
         self.capturing = False
-        self.counting = False
-        self.replays: list[int] = []  # Of each graph, while `counting`.
+        self.emulating = False  # The replay backend is recording or replaying.
+        self.pretending = False  # Code that asks is told that it is being captured.
+        self.asked_if_capturing = False
+        self.compiled_before = _torch.compile_counts().graphs
         self.end_error: BaseException | None = None  # Of the last capture that could not end.
 
     @contextmanager
-    def capture(self, graph: Any) -> Iterator[None]:
-        self._begin(graph)
+    def emulated_capture(self, graph: Any) -> Iterator[None]:
+        self.capturing = True
+        self._began(graph)
         try:
             yield
         finally:
-            self.capturing = False
+            self._ending(graph)
 
-    def count_replay(self, graph: Any) -> None:
-        number = self._number(graph)
-        self.replays[number] += self.counting
+    def replaying(self, graph: Any) -> None:
+        for listener in self.listeners:
+            listener.replaying(self._number(graph))
+
+    def is_stream_captured(self) -> bool:
+        """Whether work that is enqueued now becomes part of the graph."""
+        return self.emulating or _torch.is_really_capturing()
+
+    def references_held(self) -> Counter[int]:
+        """How many tensors emulated graphs hold on each storage. A CUDA graph holds none."""
+        return sum((getattr(graph, "held", Counter()) for graph in self._numbers), Counter())
 
     @contextmanager
-    def watching_cuda(self) -> Iterator[None]:
+    def watching(self, device: torch.device) -> Iterator[None]:
         graph_type = torch.cuda.CUDAGraph
         begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
 
         def capture_begin(graph: Any, pool: Any = None, *args: Any, **kwargs: Any) -> None:
             # A failed capture does not tell its pool, which cleaning up needs.
             pool = torch.cuda.graph_pool_handle() if pool is None else pool
-            self._begin(graph)
-            self._open = _OpenCapture(graph, torch.cuda.current_stream(), getattr(pool, "id", pool))
+            was_capturing, self.capturing = self.capturing, True
             try:
                 begin(graph, pool, *args, **kwargs)
             except BaseException:
-                self._open, self.capturing = None, False
+                self.capturing = was_capturing
                 raise
+            self._open = _OpenCapture(graph, torch.cuda.current_stream(), getattr(pool, "id", pool))
+            self._began(graph)
 
         def capture_end(graph: Any) -> None:
-            capture, self._open, self.capturing = self._open, None, False
+            capture, self._open = self._open, None
             try:
-                end(graph)
-            except Exception as error:
-                self.end_error = error
-                if capture is not None:
-                    _recover(capture, begin, end)
-                raise
+                self._ending(graph)
+            finally:
+                try:
+                    end(graph)
+                except Exception as error:
+                    self.end_error = error
+                    if capture is not None:
+                        _recover(capture, begin, end)
+                    raise
 
         def counted_replay(graph: Any, *args: Any, **kwargs: Any) -> None:
-            self.count_replay(graph)
+            self.replaying(graph)
             replay(graph, *args, **kwargs)
+
+        def answer(asked_by_torch: bool) -> bool:
+            # Optimizers that find a capture demand `capturable`, even of CPU tensors.
+            if asked_by_torch and not (self.emulating and device.type == "cuda"):
+                return _torch.is_really_capturing()
+            self.asked_if_capturing |= self.capturing and not asked_by_torch
+            return self.pretending or self.emulating or _torch.is_really_capturing()
 
         with ExitStack() as stack:
             stack.enter_context(patched(graph_type, "capture_begin", capture_begin))
             stack.enter_context(patched(graph_type, "capture_end", capture_end))
             stack.enter_context(patched(graph_type, "replay", counted_replay))
+            stack.enter_context(_torch.answering_if_capturing(answer))
             stack.callback(self._end_open_capture)
             yield
 
     def _number(self, graph: Any) -> int:
         if graph not in self._numbers:
-            self._numbers[graph] = len(self.replays)
-            self.replays.append(0)
+            self._numbers[graph] = self.count
+            self.count += 1
         return self._numbers[graph]
 
-    def _begin(self, graph: Any) -> None:
-        self._before_capture()
+    def _began(self, graph: Any) -> None:
         self._numbers.pop(graph, None)  # One object may capture again after a reset.
-        self._number(graph)
-        self.capturing = True
+        for listener in self.listeners:
+            listener.capture_began(self._number(graph))
+
+    def _ending(self, graph: Any) -> None:
+        try:
+            for listener in reversed(self.listeners):
+                listener.capture_ending(self._number(graph))
+        finally:
+            self.capturing = False
 
     def _end_open_capture(self) -> None:
         """For a loop that raised between its own capture_begin and capture_end."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gradaudit._errors import ConfigError
+from gradaudit._files import write_text
 
 
 class Finding(Mapping[str, Any]):
@@ -66,14 +67,7 @@ class Report:
     def write(self, path: str | os.PathLike[str]) -> None:
         """Writes the format that the suffix names. A write that fails leaves an old file whole."""
         target = Path(path)
-        text = renderer_for(target)(self)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
-        try:
-            draft.write_text(text + "\n", encoding="utf-8")
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_text(target, renderer_for(target)(self))
 
     def __str__(self) -> str:
         return self._text

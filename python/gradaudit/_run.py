@@ -48,7 +48,7 @@ class Run:
     def probe(self, tensor: _Tensor, name: str) -> _Tensor:
         """Probes one more tensor and its gradient, and returns the same tensor."""
         require_tensor_and_name(tensor, name)
-        self._execution.probe(tensor, name)
+        self._execution.sites.probe(tensor, name)
         return tensor
 
     @contextmanager

@@ -1,11 +1,16 @@
 """Every private PyTorch name that the package uses, so that a new release is checked here."""
 
-from collections.abc import Iterator
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradaudit._native import core
@@ -13,14 +18,29 @@ from gradaudit._patching import patched
 
 __all__ = ["OpOverload", "TorchDispatchMode"]
 
+_FOLDER = str(Path(torch.__file__).parent) + "/"
+_really_capturing = torch.cuda.graphs._cuda_isCurrentStreamCapturing  # type: ignore[attr-defined]
 
+
+class Parameter(NamedTuple):
+    name: str
+    default: Any
+    is_written: bool
+    is_out: bool
+
+
+@functools.cache
+def parameters(op: OpOverload) -> list[Parameter]:
+    return [
+        Parameter(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out)
+        for a in op._schema.arguments
+    ]
+
+
+@functools.cache
 def op_name(op: OpOverload) -> str:
     """Such as "aten::add_", without the overload."""
     return str(op._schema.name)
-
-
-def is_mutating(op: OpOverload) -> bool:
-    return bool(op._schema.is_mutable)
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:
@@ -40,10 +60,80 @@ def below_autograd() -> Iterator[None]:
         yield
 
 
-def without_capturable_check() -> AbstractContextManager[None]:
-    """Where a GPU exists, optimizers demand `capturable` in a capture, even of CPU tensors."""
-    check = "_accelerator_graph_capture_health_check"
-    return patched(torch.optim.Optimizer, check, lambda _self: None)
+def is_really_capturing() -> bool:
+    return torch.cuda.is_initialized() and bool(_really_capturing())
+
+
+def answering_if_capturing(answer: Callable[[bool], bool]) -> AbstractContextManager[None]:
+    """Replaces `is_current_stream_capturing`, however it was imported. `answer` is told whether
+    torch itself is asking."""
+
+    def ask() -> bool:
+        return answer(sys._getframe(2).f_code.co_filename.startswith(_FOLDER))
+
+    return patched(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", ask)
+
+
+class WeakStorage:
+    """Keeps a storage's id from being used again, but not its memory from being freed."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._reference = StorageWeakRef(tensor.untyped_storage())
+
+    def is_alive_at(self, address: int, ignored_tensors: int) -> bool:
+        """Whether its memory is still there, and more than `ignored_tensors` tensors use it."""
+        cdata = self._reference.cdata
+        # Its Python object, which `__init__` made, holds one more reference.
+        if ignored_tensors and torch._C._storage_Use_Count(cdata) <= ignored_tensors + 1:
+            return False
+        storage = torch.UntypedStorage._new_with_weak_ptr(cdata)
+        return storage is not None and storage.data_ptr() == address
+
+
+def running_node() -> tuple[str, int] | None:
+    """The name and number of the autograd node that this thread is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())
+
+
+def newest_node_number() -> int:
+    """An op's autograd node is made before the op reaches a dispatch mode."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def starts_backward(code: CodeType) -> bool:
+    return code.co_name == "_engine_run_backward"
+
+
+def is_dispatch_plumbing(file: str) -> bool:
+    return file.removeprefix(_FOLDER) in ("_ops.py", "_compile.py", "_dynamo/eval_frame.py")
+
+
+def is_autograd_callback(frame: tuple[str, int]) -> bool:
+    """Whether a backward calls Python through this frame for a reason other than a hook."""
+    return frame[0].removeprefix(_FOLDER) in ("autograd/function.py", "utils/checkpoint.py")
+
+
+def runs_hooks(file: str) -> bool:
+    return file.removeprefix(_FOLDER) in ("nn/modules/module.py", "optim/optimizer.py")
+
+
+class CompileCounts(NamedTuple):
+    graphs: int = 0
+    graph_breaks: int = 0
+    skipped_cuda_graphs: int = 0
+
+
+def compile_counts() -> CompileCounts:
+    """Totals for the process."""
+    if "torch._dynamo" not in sys.modules:
+        return CompileCounts()
+    counters = torch._dynamo.utils.counters
+    return CompileCounts(
+        counters["stats"]["unique_graphs"],
+        sum(counters["graph_break"].values()),
+        counters["inductor"]["cudagraph_skips"],
+    )
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
@@ -58,7 +148,7 @@ def uncompiled_path(path: str) -> str:
 
 
 def run_hook_last(optimizer: torch.optim.Optimizer, hook_id: int) -> None:
-    optimizer._optimizer_step_pre_hooks.move_to_end(hook_id)
+    optimizer._optimizer_step_pre_hooks.move_to_end(hook_id)  # type: ignore[attr-defined]
 
 
 def abandon_pool(device: int, pool: Any) -> None:

@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "src/cuda/device_log.h"
+#include "src/cuda/inspection.h"
 
 namespace gradaudit::cuda {
 namespace {
@@ -19,6 +20,18 @@ int toolkit_version() {
 }
 
 std::uint64_t capture_id(int /*device*/, Stream /*stream*/) {
+  refuse();
+}
+
+GraphMap inspect(Graph /*graph*/) {
+  refuse();
+}
+
+Graph graph_being_captured(Stream /*stream*/) {
+  refuse();
+}
+
+void write_verbose_dump(Graph /*graph*/, const std::string& /*path*/) {
   refuse();
 }
 

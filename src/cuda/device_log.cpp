@@ -68,6 +68,7 @@ class RingLog final : public DeviceLog {
     if (scratch == nullptr)
       scratch = static_cast<Scratch*>(arena_->allocate_zeroed(sizeof(Scratch)));
     launch.scratch = scratch;
+    if (captured) arena_->label(scratch, *request.site);
 
     if (request.value_slots > 0) {
       const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "src/fingerprint.h"
+#include "src/site.h"
 #include "src/view.h"
 
 namespace gradaudit::cuda {
@@ -29,6 +30,7 @@ void free_retired();
 std::size_t device_bytes();
 
 struct Request {
+  const Site* site = nullptr;
   std::uint64_t ticket = 0;
   Stream stream = nullptr;
   const float* unless = nullptr;  // On the device. Nonzero there marks the entry as skipped.

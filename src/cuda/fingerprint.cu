@@ -170,9 +170,9 @@ struct Accumulator {
     float sum = 0;
     float peak = 0;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      sum = fmaf(values[i], values[i], sum);
-      peak = fmaxf(peak, fabsf(values[i]));
+    for (const float value : values) {
+      sum = fmaf(value, value, sum);
+      peak = fmaxf(peak, fabsf(value));
     }
     if (!(sum < kLimit * kLimit) || (peak < 0x1p-50F && peak != 0)) return false;
     recent_squares += sum;

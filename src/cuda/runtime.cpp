@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -17,14 +18,15 @@ constexpr std::size_t kAlignment = 256;
 
 std::atomic<std::size_t> held_bytes = 0;
 
-struct Retired {
+struct Ledger {
   std::mutex guard;
   std::vector<Arena::Holdings> holdings;
+  std::map<const void*, Site> labels;  // Of arenas that are not retired.
 };
 
 // Never destroyed: CUDA's own thread may release a graph while the process exits.
-Retired& retired() {
-  static auto* const instance = new Retired;
+Ledger& ledger() {
+  static auto* const instance = new Ledger;
   return *instance;
 }
 
@@ -53,8 +55,9 @@ Arena::Arena(int device) {
 }
 
 Arena::~Arena() {
-  const std::scoped_lock lock(retired().guard);
-  retired().holdings.push_back(std::move(holdings_));
+  const std::scoped_lock lock(ledger().guard);
+  for (const void* address : holdings_.labelled) ledger().labels.erase(address);
+  ledger().holdings.push_back(std::move(holdings_));
 }
 
 void* Arena::allocate(std::size_t bytes) {
@@ -80,11 +83,23 @@ void* Arena::allocate_zeroed(std::size_t bytes) {
   return std::exchange(spare_, spare_ + bytes);
 }
 
+void Arena::label(const void* address, const Site& site) {
+  const std::scoped_lock lock(ledger().guard);
+  ledger().labels[address] = site;
+  holdings_.labelled.push_back(address);
+}
+
+std::optional<Site> label_of(const void* address) {
+  const std::scoped_lock lock(ledger().guard);
+  const auto found = ledger().labels.find(address);
+  return found == ledger().labels.end() ? std::nullopt : std::optional(found->second);
+}
+
 void free_retired() {
   std::vector<Arena::Holdings> all;
   {
-    const std::scoped_lock lock(retired().guard);
-    all.swap(retired().holdings);
+    const std::scoped_lock lock(ledger().guard);
+    all.swap(ledger().holdings);
   }
   for (const Arena::Holdings& holdings : all) {
     const Scope scope(holdings.device);

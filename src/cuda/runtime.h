@@ -5,7 +5,10 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <vector>
+
+#include "src/site.h"
 
 namespace gradaudit::cuda {
 
@@ -40,11 +43,15 @@ class Arena {
   void* allocate(std::size_t bytes);
   void* allocate_zeroed(std::size_t bytes);
 
+  // Says which probe some of this memory serves, for `label_of`.
+  void label(const void* address, const Site& site);
+
   struct Holdings {
     int device = 0;
     cudaStream_t stream = nullptr;
     std::vector<void*> blocks;
     std::size_t bytes = 0;
+    std::vector<const void*> labelled;
   };
 
  private:
@@ -52,6 +59,8 @@ class Arena {
   std::byte* spare_ = nullptr;  // Zeroed, and not handed out yet.
   std::size_t spare_bytes_ = 0;
 };
+
+std::optional<Site> label_of(const void* address);
 
 // Keeps `owned` alive for as long as `graph`, or any executable made from it, exists.
 void tie_to_graph(std::shared_ptr<void> owned, cudaGraph_t graph);

@@ -1,6 +1,7 @@
 """Correct loops on stock models raise no alarm."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -106,7 +107,7 @@ def test_fp16_with_a_scaler_that_skips_some_updates(whole, device):
                 scales.append(scaler.get_scale())
 
     assert_bitwise(gradaudit.audit(train, device=device))
-    changes = {later / earlier for earlier, later in zip(scales[2:11], scales[3:12], strict=True)}
+    changes = {later / earlier for earlier, later in itertools.pairwise(scales[2:12])}
     assert changes == {0.5, 1, 2}
 
 

@@ -1,6 +1,7 @@
 """Follows a CUDA graph's rules on any device: records ATen calls, and runs them again."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,72 +15,78 @@ from gradaudit._backends.graphed import Graph, GraphBackend
 from gradaudit._errors import NotCapturableError
 from gradaudit._graphs import Graphs
 from gradaudit._native import core
+from gradaudit._ops import Call, OpMode
 from gradaudit._patching import patched
 
-_tape_ids = itertools.count(1)
-
-# These launch no kernel.
-_ALLOCATIONS = {
-    f"aten::{name}"
-    for name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-}
+_graph_ids = itertools.count(1)
 
 
 class ReplayBackend(GraphBackend):
     def record(self, call: Callable[[], Any]) -> tuple[Graph, Any]:
         # Recording has to run the ops, to learn their results' shapes, so it is the first replay.
-        tape = _Tape(self.graphs)
+        graph = _EmulatedGraph(self.graphs)
         with ExitStack() as stack:
-            stack.enter_context(self.graphs.capture(tape))
-            stack.enter_context(tape.running())
-            stack.enter_context(_seeming_to_capture(self.device))
-            stack.enter_context(_recording_generators(tape, self.device))
+            stack.enter_context(graph.running())
+            stack.enter_context(_recording_generators(graph, self.device))
             syncs = stack.enter_context(host_syncs.refusing(self.device))
-            stack.enter_context(_Recording(tape, self.device, syncs))
-            return tape, call()
+            stack.enter_context(_Recording(graph, syncs))
+            stack.enter_context(self.graphs.emulated_capture(graph))
+            self.graphs.replaying(graph)
+            return graph, call()
 
     def limits(self) -> list[str]:
         return ["the replay backend sees neither streams nor kernels outside ATen"]
 
 
-class _Tape:
+class _EmulatedGraph:
     def __init__(self, graphs: Graphs) -> None:
         self._graphs = graphs
-        self._id = next(_tape_ids)
+        self._id = next(_graph_ids)
         self._replays = 0
+        self._extents: dict[int, tuple[torch.UntypedStorage, int]] = {}
         self.actions: list[Callable[[], object]] = []
+        self.held: Counter[int] = Counter()  # How many of its tensors lie in each storage.
+
+    def hold(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An alias, which later changes to the tensor's shape or storage do not reach. The tensor
+        itself would not do: autograd makes one `.grad` only if nobody else holds it."""
+        if storage := _torch.storage_id(tensor):
+            self.held[storage] += 1
+            self._extents[storage] = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
+        return tensor.detach()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         self._replays += 1
-        self._graphs.count_replay(self)
+        self._graphs.emulating = True
         core.set_running_tape(self._id, self._replays)
         try:
             yield
         finally:
             core.set_running_tape(0, 0)
+            self._graphs.emulating = False
 
     def replay(self) -> None:
+        self._graphs.replaying(self)
+        if any(storage.nbytes() < size for storage, size in self._extents.values()):
+            raise NotCapturableError(
+                "a storage that the graph uses has been resized, so it cannot be replayed",
+                "do not resize or free the storage of a captured tensor",
+            )
         with self.running(), _torch.below_autograd(), torch.no_grad():
             for action in self.actions:
                 action()
 
 
 @dataclass
-class _Call:
-    """An op with its arguments as they were: later changes to the user's tensors' shapes, storages
-    or versions do not reach it."""
-
-    op: _torch.OpOverload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+class _Action:
+    call: Call
     grad_mode: bool  # The oneDNN LSTM writes its workspace only with gradients on.
     outputs: list[torch.Tensor | None]  # None for one that lies in an argument's memory.
 
     def __call__(self) -> None:
         torch.set_grad_enabled(self.grad_mode)
-        results = _tree.tensors(self.op(*self.args, **self.kwargs))
-        for buffer, result in zip(self.outputs, results, strict=True):
+        for buffer, result in zip(self.outputs, _tree.tensors(self.call.run()), strict=True):
             if buffer is not None:
                 self._store(buffer, result)
 
@@ -91,80 +98,63 @@ class _Call:
             buffer.copy_(result)
         else:
             raise NotCapturableError(
-                f"{self.op} gave {list(buffer.shape)} at the capture, and {list(result.shape)} now",
+                f"{self.call.op} gave {list(buffer.shape)} at the capture, and "
+                f"{list(result.shape)} now",
                 host_syncs.FIXED_SHAPES,
             )
 
 
-class _Recording(_torch.TorchDispatchMode):
-    def __init__(self, tape: _Tape, device: torch.device, syncs: host_syncs.Guard) -> None:
+class _Recording(OpMode):
+    def __init__(self, graph: _EmulatedGraph, syncs: host_syncs.Guard) -> None:
         super().__init__()
-        self._actions = tape.actions
-        self._device = device
+        self._graph = graph
         self._syncs = syncs
 
-    def __torch_dispatch__(
-        self,
-        func: _torch.OpOverload,
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        self._syncs.check(func, args, kwargs)
-        result = func(*args, **kwargs)
-        inputs, outputs = _tree.tensors((args, kwargs)), _tree.tensors(result)
-        name = _torch.op_name(func)
-        if not any(map(self._is_on_device, inputs + outputs)) or name in _ALLOCATIONS:
+    def handle(self, call: Call) -> Any:
+        self._syncs.check(call.op, call.args, call.kwargs)
+        result = call.run()
+        graph, results = self._graph, _tree.tensors(result)
+        if call.is_allocation or not any(map(self._syncs.is_on_device, call.tensors() + results)):
             return result
-        if name == "aten::lift_fresh":  # torch.tensor(...): later ops may overwrite it.
-            buffer, constant = result.detach(), result.clone()
-            self._actions.append(lambda: buffer.copy_(constant))
+        if call.name == "lift_fresh":  # torch.tensor(...): later ops may overwrite it.
+            buffer, constant = graph.hold(result), result.clone()
+            graph.actions.append(lambda: buffer.copy_(constant))
             return result
 
-        given = {_torch.storage_id(tensor) for tensor in inputs} - {None}
-        fresh = [None if _torch.storage_id(out) in given else out.detach() for out in outputs]
-        only_views = outputs and all(out is None for out in fresh) and not _torch.is_mutating(func)
-        if not only_views and torch.Tag.inplace_view not in func.tags:
-            args, kwargs = _tree.map_tensors((args, kwargs), self._freeze)
-            self._actions.append(_Call(func, args, kwargs, torch.is_grad_enabled(), fresh))
+        is_new = call.is_new(results)
+        if any(is_new) or not results or call.writes():
+            args, kwargs = _tree.map_tensors((call.args, call.kwargs), self._freeze)
+            outputs = [
+                graph.hold(r) if new else None for r, new in zip(results, is_new, strict=True)
+            ]
+            frozen = Call(call.op, args, kwargs)
+            graph.actions.append(_Action(frozen, torch.is_grad_enabled(), outputs))
         return result
 
-    def _is_on_device(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self._device.type
-
     def _freeze(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A kernel takes a host scalar by value. Holding a tensor itself, rather than an alias,
-        would keep autograd from using it as `.grad`."""
-        is_host_scalar = tensor.dim() == 0 and not self._is_on_device(tensor)
-        return tensor.clone() if is_host_scalar and not tensor.is_pinned() else tensor.detach()
+        """A kernel takes a host scalar by value."""
+        is_host_scalar = tensor.dim() == 0 and not self._syncs.is_on_device(tensor)
+        return (
+            tensor.clone()
+            if is_host_scalar and not tensor.is_pinned()
+            else self._graph.hold(tensor)
+        )
 
 
 @contextmanager
-def _seeming_to_capture(device: torch.device) -> Iterator[None]:
-    """Libraries such as transformers avoid host syncs when they find a capture."""
-    with ExitStack() as stack:
-        for module in (torch.cuda, torch.cuda.graphs):
-            stack.enter_context(patched(module, "is_current_stream_capturing", lambda: True))
-        if device.type == "cpu":
-            stack.enter_context(_torch.without_capturable_check())
-        yield
-
-
-@contextmanager
-def _recording_generators(tape: _Tape, device: torch.device) -> Iterator[None]:
+def _recording_generators(graph: _EmulatedGraph, device: torch.device) -> Iterator[None]:
     """Checkpointing saves and restores the generator, so that its rerun draws the same dropout."""
     homes: list[Any] = [torch, torch.random] if device.type == "cpu" else [torch.cuda]
     get_state, set_state = homes[0].get_rng_state, homes[0].set_rng_state
 
     def recorded_get(*args: Any, **kwargs: Any) -> torch.Tensor:
         state: torch.Tensor = get_state(*args, **kwargs)
-        tape.actions.append(lambda: state.copy_(get_state(*args, **kwargs)))
+        graph.actions.append(lambda: state.copy_(get_state(*args, **kwargs)))
         return state
 
     def recorded_set(*args: Any, **kwargs: Any) -> None:
         set_state(*args, **kwargs)
-        tape.actions.append(lambda: set_state(*args, **kwargs))
+        graph.actions.append(lambda: set_state(*args, **kwargs))
 
     with ExitStack() as stack:
         for home in homes:

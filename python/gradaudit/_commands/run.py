@@ -23,6 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="also write the report, in the format of the suffix; may be repeated",
     )
+    parser.add_argument(
+        "--dump-graphs", metavar="DIR", type=Path, help="write each captured graph into this folder"
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -36,10 +39,19 @@ def main(arguments: argparse.Namespace) -> int:
     if ":" in config and not config.lower().endswith((".yaml", ".yml")):
         settings["train"], config = config, None
 
+    folder = arguments.dump_graphs
+    if folder:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"{folder}: cannot make this folder: {error.strerror}") from None
+
     from gradaudit._audit import run_audit
 
     with progress_display() as progress:
-        report = run_audit(config, settings, progress)
+        report = run_audit(config, settings, progress, folder)
+    if folder and not any(folder.iterdir()):
+        print(f"{folder}: the backend made no graph that could be written", file=sys.stderr)
     encoding = sys.stdout.encoding or "utf-8"
     print(str(report).encode(encoding, "backslashreplace").decode(encoding))
     for path in arguments.report:

@@ -16,6 +16,7 @@ class Sites:
         self._tracer = tracer
         self._leaves = LeafHooks(core.AUDIT_RECORDER)
         self._closed = False
+        self.probed_names: set[str] = set()
         # False in a bare run, and in hooks that could not be removed when their run ended.
         self.probing = not bare
 
@@ -36,6 +37,13 @@ class Sites:
         self.observe(tensor, name, Kind.VALUE)
         if tensor.requires_grad and self.selects(name, Kind.GRAD):
             core.observe_grad(tensor, name, core.AUDIT_RECORDER)
+
+    def probe(self, tensor: torch.Tensor, name: str) -> None:
+        self.probed_names.add(name)
+        if self.probing:
+            self.observe_with_grad(tensor, name)
+            if tensor.requires_grad and tensor.is_leaf:
+                self.hook_leaf(tensor, name, Kind.GRAD)
 
     def hook_leaf(self, leaf: torch.Tensor, name: str, kind: Kind) -> None:
         if self.probing and self.selects(name, kind) and not torch.nn.parameter.is_lazy(leaf):

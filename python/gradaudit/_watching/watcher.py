@@ -101,6 +101,34 @@ class Watcher:
             seen.add(name)
             self._sites.observe(tensor, name, Kind.STATE)
 
+    def bound_tensors(self) -> Named:
+        """Every name through which a loop reaches a tensor, and could point at another."""
+        for name, leaf in self._leaves(with_unnamed=True):
+            if not torch.nn.parameter.is_lazy(leaf):
+                yield name, leaf
+                if leaf.grad is not None:
+                    yield f"{name}.grad", leaf.grad
+        yield from ((n, t) for n, t in self._buffers() if not torch.nn.parameter.is_lazy(t))
+        for _, prefix, module in self._modules.values():
+            for attribute, value in vars(module).items():
+                if not attribute.startswith("_") or isinstance(value, torch.Tensor):
+                    yield from _tree.named_tensors(value, _dotted(prefix, attribute), depth=1)
+        for _, optimizer in self._optimizers:
+            for number, group in enumerate(optimizer.param_groups):
+                settings = {key: value for key, value in group.items() if key != "params"}
+                yield from _tree.named_tensors(settings, f"param_groups[{number}]")
+            for parameter, state in optimizer.state.items():
+                for key, value in state.items():
+                    yield from _tree.named_tensors(
+                        value, f"{self._leaf_names.get(parameter)}:{key}"
+                    )
+
+    def flags(self) -> dict[str, bool]:
+        """The switches that decide which ops a step runs."""
+        modes = {f"{name}.training": module.training for name, _, module in self._modules.values()}
+        leaves = self._leaves(with_unnamed=True)
+        return modes | {f"{name}.requires_grad": leaf.requires_grad for name, leaf in leaves}
+
     def close(self) -> None:
         self._updates.close()
         for unwrap in reversed(self._unwraps):

@@ -1,0 +1,60 @@
+// The causes that op tapes can show, a file for each. Every function returns nothing unless the
+// tapes hold its evidence. checks/diagnosis/walk.cpp says in which order they are asked.
+#pragma once
+
+#include "checks/comparison.h"
+#include "checks/diagnosis/diagnosis.h"
+
+namespace gradaudit::causes {
+
+// Of a tensor that is read with different values.
+MaybeDiagnosis rebound_name(const Scene& read);
+MaybeDiagnosis rebound_argument(const Scene& read);
+MaybeDiagnosis frozen_index(const Scene& read);
+MaybeDiagnosis frozen_host_scalar(const Scene& read);
+MaybeDiagnosis escaped_op(const Scene& read);
+MaybeDiagnosis overwritten_result(const Scene& read);
+MaybeDiagnosis other_tensor(const Scene& read);
+MaybeDiagnosis extra_op(const Scene& read);
+MaybeDiagnosis rebound_state(const Scene& read);
+MaybeDiagnosis stale_buffer(const Scene& read);
+MaybeDiagnosis freed_buffer(const Scene& read);
+MaybeDiagnosis stream_race(const Scene& read);
+MaybeDiagnosis work_outside_aten(const Scene& read);
+MaybeDiagnosis clobbered_memory(const Scene& read);
+
+// Of the outputs of ops of different names, or where only one run has a writer.
+MaybeDiagnosis other_ops(const Scene& read);
+
+// Of the different outputs of one op, whose inputs do not explain them.
+MaybeDiagnosis frozen_setting(const Scene& written);
+MaybeDiagnosis pinned_source(const Scene& written);
+MaybeDiagnosis other_draws(const Scene& written);
+
+// Of a parameter's gradient that only one run has.
+MaybeDiagnosis dropped_grad(const Outcome& fault, const Timeline& candidate);
+MaybeDiagnosis changed_requires_grad(const Outcome& fault, const Timeline& candidate);
+MaybeDiagnosis unused_parameter(const Outcome& fault, const Timeline& reference,
+                                const Timeline& candidate);
+
+// Of a watched Python number.
+MaybeDiagnosis idle_host_state(const Outcome& fault, const Scene& read);
+
+// These need no difference.
+Diagnosis freed_memory(const FreedUse& freed, const Tape& tape);
+std::optional<Finding> frozen_numbers_note(const Tape& tape);
+
+// Of a candidate that gave other values when it ran again, while the reference did not.
+Diagnosis unrepeatable();
+
+// For the causes above: work that only eager does, in a hook.
+Diagnosis skipped_hook(const Op& op);
+
+// For the causes above: "model.training was true at the capture and is false now"; or empty.
+std::string changed_mode(const Spot& candidate);
+
+// For the causes above: whether the graph reads a buffer from outside that nothing has written
+// since its last replay.
+bool is_unrefreshed(const Spot& candidate);
+
+}  // namespace gradaudit::causes

@@ -1,0 +1,31 @@
+// Explains a fault, with further runs: for its values, and for op tapes.
+#pragma once
+
+#include <map>
+
+#include "checks/diagnosis/diagnosis.h"
+#include "checks/parity.h"
+
+namespace gradaudit {
+
+class Explainer {
+ public:
+  // `parity` may be compared again between calls, but keeps its traces.
+  Explainer(Runs& runs, const Parity& parity) : runs_(runs), parity_(parity) {}
+
+  // Whether op tapes show a fault of the capture, which counts however small its effect.
+  bool is_certain(const Root& root);
+
+  Finding explain(const Root& root);
+
+ private:
+  MaybeDiagnosis diagnose(const Root& root);
+  const Tape& tape(Role role, int step);
+  void add_values(const Root& root, Finding& finding);
+
+  Runs& runs_;
+  const Parity& parity_;
+  std::map<std::pair<Role, int>, TracePtr> taped_;
+};
+
+}  // namespace gradaudit

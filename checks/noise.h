@@ -1,0 +1,33 @@
+// What rounding explains, measured on the user's own loop. docs/tolerances.md gives the method.
+#pragma once
+
+#include <set>
+#include <unordered_map>
+
+#include "checks/tolerance.h"
+#include "src/trace.h"
+
+namespace gradaudit {
+
+class Noise {
+ public:
+  // Takes in a run with jitter, which may be shorter. `reference` is always the same, and outlives
+  // this.
+  void add(const Trace& reference, const Trace& jittered);
+
+  // For a record of the reference; null until a run has been added.
+  [[nodiscard]] const Wobble* of(const Record* record) const;
+
+  // Whether rounding alone decides if the site is seen, as for an expert that gets few tokens.
+  [[nodiscard]] bool comes_and_goes(const Site& site) const { return flickering_.contains(site); }
+
+ private:
+  void measure(std::span<const Record> reference, std::span<const Record> jittered);
+  void spread(const Trace& reference);
+
+  std::unordered_map<const Record*, Wobble> own_;     // At each record's own step.
+  std::unordered_map<const Record*, Wobble> spread_;  // With the neighbouring steps.
+  std::set<Site> flickering_;
+};
+
+}  // namespace gradaudit

@@ -1,0 +1,72 @@
+"""What the gallery's loops share.
+
+Each file beside this one is named for a cause. Each loop in it has a mistake, and `.fixed` is its
+twin without: `gradaudit run examples/bugs/frozen_scalar.py:scheduled_rate.fixed`. The line that the
+report names is marked `# reported`.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from gradaudit import Run
+
+Loop = Callable[[Run, bool], None]
+
+
+@dataclass(frozen=True)
+class Bug:
+    loop: Loop
+    needs_gpu: bool = False
+
+    def __call__(self, run: Run) -> None:
+        self.loop(run, False)
+
+    def fixed(self, run: Run) -> None:
+        self.loop(run, True)
+
+
+bug = Bug
+gpu_bug = partial(Bug, needs_gpu=True)
+
+
+def classifier(run: Run, middle: nn.Module | None = None) -> tuple[nn.Module, torch.optim.SGD]:
+    """A small watched model, and its optimizer."""
+    layers = OrderedDict(fc1=nn.Linear(8, 16), middle=middle or nn.Tanh(), fc2=nn.Linear(16, 4))
+    model = nn.Sequential(layers).to(run.device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run.watch(model, optimizer)
+    return model, optimizer
+
+
+def update(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def batches(run: Run, count: int = 6) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(count, 6, 8, generator=generator)
+    labels = torch.randint(4, (count, 6), generator=generator)
+    return [(x.to(run.device), y.to(run.device)) for x, y in zip(inputs, labels, strict=True)]
+
+
+@contextmanager
+def side_stream() -> Iterator[None]:
+    """Where CUDA wants a warm-up to run."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+def slow_kernel() -> None:
+    """Stands for real work that keeps the current stream busy, for about 50 ms."""
+    torch.cuda._sleep(10**8)

@@ -1,0 +1,106 @@
+"""What one ATen call reads, writes and is told."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradaudit import _torch, _tree
+
+# These launch no kernel.
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+# These write all of `self` without reading it.
+_FILLS = {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"}
+
+# An argument's name, the position in its list or -1, and the tensor.
+Operand = tuple[str, int, torch.Tensor]
+
+
+@dataclass
+class Call:
+    op: _torch.OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.namespace, _, self.name = _torch.op_name(self.op).partition("::")
+
+    def run(self) -> Any:
+        return self.op(*self.args, **self.kwargs)
+
+    @property
+    def is_allocation(self) -> bool:
+        return self.namespace == "aten" and self.name in _ALLOCATIONS
+
+    @property
+    def changes_only_shape(self) -> bool:
+        return torch.Tag.inplace_view in self.op.tags
+
+    def tensors(self) -> list[torch.Tensor]:
+        return _tree.tensors((self.args, self.kwargs))
+
+    def arguments(self) -> Iterator[tuple[_torch.Parameter, Any]]:
+        """Each parameter with its value, be it the default."""
+        for index, parameter in enumerate(_torch.parameters(self.op)):
+            given = index < len(self.args)
+            yield (
+                parameter,
+                self.args[index] if given else self.kwargs.get(parameter.name, parameter.default),
+            )
+
+    def reads(self) -> list[Operand]:
+        takes_only_shape = self.name.endswith("_like") or self.name.startswith("new_")
+        ignores_self = takes_only_shape or self.name in _FILLS or self.name == "lift_fresh"
+        return [
+            operand
+            for parameter, value in self.arguments()
+            if not parameter.is_out and not (parameter.name == "self" and ignores_self)
+            for operand in _operands(parameter.name, value)
+        ]
+
+    def writes(self) -> list[Operand]:
+        """The arguments that it writes."""
+        # Batch norm's schema does not own up to its running statistics.
+        trains = "batch_norm" in self.name and "backward" not in self.name
+        trains = trains and any(p.name == "training" and value for p, value in self.arguments())
+        return [
+            operand
+            for parameter, value in self.arguments()
+            if parameter.is_written or (trains and parameter.name.startswith("running_"))
+            for operand in _operands(parameter.name, value)
+            if not self.changes_only_shape
+        ]
+
+    def is_new(self, results: list[torch.Tensor]) -> list[bool]:
+        """For each result, whether it lies in no argument's memory."""
+        given = {_torch.storage_id(tensor) for tensor in self.tensors()} - {None}
+        return [_torch.storage_id(result) not in given for result in results]
+
+
+def _operands(name: str, value: Any) -> list[Operand]:
+    if isinstance(value, torch.Tensor):
+        return [(name, -1, value)]
+    items = value if isinstance(value, (list, tuple)) else []
+    return [(name, i, item) for i, item in enumerate(items) if isinstance(item, torch.Tensor)]
+
+
+class OpMode(_torch.TorchDispatchMode):
+    """Hands every op to `handle`, on autograd's threads too."""
+
+    supports_higher_order_operators = True
+
+    def handle(self, call: Call) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if not isinstance(func, _torch.OpOverload):
+            return func(*args, **(kwargs or {}))
+        return self.handle(Call(func, args, kwargs or {}))

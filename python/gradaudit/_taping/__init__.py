@@ -1,0 +1,1 @@
+"""Records op tapes, from which the checker tells the cause of a fault."""

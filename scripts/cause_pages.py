@@ -1,0 +1,41 @@
+"""Writes docs/causes/ from the gallery in examples/bugs/: python scripts/cause_pages.py"""
+
+import ast
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(path: Path) -> str:
+    source = path.read_text()
+    module = ast.parse(source)
+    parts = [
+        f"<!-- Written by scripts/cause_pages.py from examples/bugs/{path.name}. -->",
+        f"# `{path.stem}`",
+        ast.get_docstring(module),
+        "Each loop has its mistake unless `fixed` is true; the [gallery's helpers]"
+        "(../../examples/bugs/gallery.py) build the model and the batches. Run one with "
+        f"`gradaudit run examples/bugs/{path.name}:NAME`, and its twin with `NAME.fixed`.",
+    ]
+    lines = source.splitlines()
+    for loop in module.body:
+        if not isinstance(loop, ast.FunctionDef):
+            continue
+        needs_gpu = ast.unparse(loop.decorator_list[0]) == "gpu_bug"
+        code = [lines[loop.lineno - 1], *lines[loop.body[0].end_lineno : loop.end_lineno]]
+        parts += [
+            f"## `{loop.name}`",
+            f"{ast.get_docstring(loop)}{' It needs a GPU.' if needs_gpu else ''}",
+            "\n".join(["```python", *code, "```"]),
+        ]
+    return "\n\n".join(map(str, parts)) + "\n"
+
+
+def pages() -> dict[Path, str]:
+    sources = [path for path in (ROOT / "examples/bugs").glob("*.py") if path.stem != "gallery"]
+    return {ROOT / "docs/causes" / f"{path.stem}.md": page(path) for path in sources}
+
+
+if __name__ == "__main__":
+    for target, text in pages().items():
+        target.write_text(text)

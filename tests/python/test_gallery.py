@@ -1,0 +1,40 @@
+"""Every loop of examples/bugs gets its cause and its line, and every twin passes."""
+
+import importlib
+import inspect
+import runpy
+
+import pytest
+
+import gradaudit
+from gallery import Bug
+from loops import ROOT
+
+BUGS = [
+    pytest.param(path.stem, loop, device, id=f"{name}-{device}", marks=marks)
+    for path in sorted((ROOT / "examples/bugs").glob("*.py"))
+    for name, loop in vars(importlib.import_module(path.stem)).items()
+    if isinstance(loop, Bug)
+    for device, marks in (("cpu", ()), ("cuda", pytest.mark.cuda))
+    if device == "cuda" or not loop.needs_gpu
+]
+
+
+@pytest.mark.parametrize(("cause", "bug", "device"), BUGS)
+def test_the_bug_gets_its_cause_and_line(cause, bug, device):
+    report = gradaudit.audit(bug, device=device)
+    assert [finding.cause for finding in report.findings] == [cause], report
+    lines, first = inspect.getsourcelines(bug.loop)
+    for number, line in enumerate(lines, first):
+        if line.endswith("# reported\n"):
+            assert report.findings[0].source == f"{cause}.py:{number}", report
+
+
+@pytest.mark.parametrize(("cause", "bug", "device"), BUGS)
+def test_the_twin_passes(cause, bug, device):
+    gradaudit.audit(bug.fixed, device=device).assert_ok()
+
+
+def test_the_docs_pages_are_the_gallerys():
+    pages = runpy.run_path(str(ROOT / "scripts/cause_pages.py"))["pages"]()
+    assert {path: path.read_text() for path in (ROOT / "docs/causes").iterdir()} == pages
