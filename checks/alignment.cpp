@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 #include <unordered_map>
+#include <utility>
 
 namespace gradaudit {
 namespace {
@@ -44,10 +46,38 @@ struct Group {
   Records candidate;
 };
 
-void pair_up(const Group& group, std::vector<Pair>& pairs) {
+// The nearest two are paired first.
+void pair_in_any_order(const Group& group, std::vector<Pair>& pairs) {
+  std::vector<std::tuple<double, std::size_t, std::size_t>> options;
+  options.reserve(group.reference.size() * group.candidate.size());
+  for (std::size_t i = 0; i < group.reference.size(); ++i) {
+    for (std::size_t j = 0; j < group.candidate.size(); ++j) {
+      options.emplace_back(unlikeness(*group.reference[i], *group.candidate[j]), i, j);
+    }
+  }
+  std::ranges::sort(options);
+  Group left = group;
+  for (const auto& [cost, i, j] : options) {
+    if (left.reference[i] == nullptr || left.candidate[j] == nullptr) continue;
+    pairs.push_back(
+        {std::exchange(left.reference[i], nullptr), std::exchange(left.candidate[j], nullptr)});
+  }
+}
+
+bool is_in_order(const Group& group) {
+  constexpr double kRounding = 1e-5;
+  const auto alike = [](const Record* one, const Record* other) {
+    return unlikeness(*one, *other) < kRounding;
+  };
+  return std::ranges::equal(group.reference, group.candidate, alike);
+}
+
+void pair_up(const Group& group, bool reordered, std::vector<Pair>& pairs) {
   const Records& reference = group.reference;
   const Records& candidate = group.candidate;
-  if (reference.size() == candidate.size()) {
+  if (reordered && !is_in_order(group)) {
+    pair_in_any_order(group, pairs);
+  } else if (reference.size() == candidate.size()) {
     for (std::size_t i = 0; i < reference.size(); ++i)
       pairs.push_back({reference[i], candidate[i]});
   } else if (reference.size() < candidate.size()) {
@@ -65,14 +95,17 @@ void pair_up(const Group& group, std::vector<Pair>& pairs) {
 
 }  // namespace
 
-Alignment align(std::span<const Record> reference, std::span<const Record> candidate) {
+Alignment align(std::span<const Record> reference, std::span<const Record> candidate,
+                bool reordered) {
   std::unordered_map<Site, Group, SiteHash> groups;
   groups.reserve(reference.size());
   for (const Record& record : reference) groups[record.site].reference.push_back(&record);
   for (const Record& record : candidate) groups[record.site].candidate.push_back(&record);
 
   std::vector<Pair> matched;
-  for (const auto& [site, group] : groups) pair_up(group, matched);
+  for (const auto& [site, group] : groups) {
+    pair_up(group, reordered && (is_forward(site.kind) || site.kind == Kind::Grad), matched);
+  }
   Records of_reference(reference.size());
   Records of_candidate(candidate.size());
   for (const Pair& pair : matched) {

@@ -26,7 +26,9 @@ struct Alignment {
 
 // A site that both runs saw equally often is paired in order. Otherwise, as when checkpointing
 // repeats a forward on one side, each record of the shorter list gets the nearest partner that
-// keeps the order.
-Alignment align(std::span<const Record> reference, std::span<const Record> candidate);
+// keeps the order. With `reordered`, as by a compiler, activations and their gradients get the
+// nearest partner in any order.
+Alignment align(std::span<const Record> reference, std::span<const Record> candidate,
+                bool reordered = false);
 
 }  // namespace gradaudit

@@ -4,6 +4,7 @@
 
 #include "checks/capture_path.h"
 #include "checks/causes/causes.h"
+#include "checks/compilation.h"
 #include "checks/coverage.h"
 #include "checks/divergence.h"
 #include "checks/explainer.h"
@@ -45,10 +46,11 @@ bool file(const Config& config, Finding finding, Report& report) {
   return allowed;
 }
 
-void add_divergences(const Config& config, const Parity& parity, Explainer& explainer,
+void add_divergences(const Config& config, const Parity& parity, Runs& runs, Explainer& explainer,
                      Report& report) {
   for (auto root = first_root(parity); root; root = next_root(*root)) {
     Finding finding = explainer.explain(*root);
+    name_stage(config, runs, parity, *root, finding);
     if (!file(config, std::move(finding), report)) {
       report.summary = summarize_fault(*root);
       break;
@@ -114,12 +116,14 @@ Report audit(const Config& config, const Runner& runner) {
   report.device = candidate.facts.device;
   report.coverage = measure_coverage(reference, candidate, comparison);
   report.sensitivity = std::max(measure_sensitivity(comparison), path ? path->sensitivity : 0);
+  report.coverage.compilation = parity.bare.trace->facts.compilation;
+  if (auto note = probe_effect_note(parity)) report.notes.push_back(*note);
   if (path) report.notes.push_back(path->note);
   if (lost > 0) {
     report.obstacles.push_back({concat("records were lost: the probe log had no room for ", lost),
                                 "probe fewer sites, or put less work in one step"});
   } else {
-    add_divergences(config, parity, explainer, report);
+    add_divergences(config, parity, runs, explainer, report);
     add_freed_memory(config, candidate.tape, report);
     add_failure(config, parity, report);
   }

@@ -47,6 +47,13 @@ class Comparer {
                                                 candidate_.facts.optimized.contains(site.name));
   }
 
+  // Inside compiled code no tensor requires a gradient, so only results can be held to that.
+  [[nodiscard]] bool is_compiled_result(const Pair& pair) const {
+    const Site& site = pair.either().site;
+    return candidate_.facts.compiles_same_loop && site.kind == Kind::Value &&
+           (is_bare() || candidate_.facts.results.contains(std::string(base_name(site))));
+  }
+
   const std::optional<Tolerance>& tolerance_of(const Site& site) {
     const auto [entry, added] = tolerances_.try_emplace(site);
     if (added) entry->second = select(config_, site);
@@ -55,7 +62,8 @@ class Comparer {
 
   void add(const std::vector<Record>& reference, const std::vector<Record>& candidate, int step,
            bool before_step) {
-    const Alignment alignment = align(reference, candidate);
+    const Alignment alignment =
+        align(reference, candidate, candidate_.facts.compilation.graphs > 0);
     std::vector<Outcome> outcomes;
     outcomes.reserve(alignment.pairs.size());
     for (const Pair& pair : alignment.pairs) {
@@ -66,6 +74,12 @@ class Comparer {
           pair.reference != nullptr ? Mismatch::OnlyInReference : Mismatch::OnlyInCandidate;
       if (pair.whole())
         judgement = judge(*pair.reference, *pair.candidate, *tolerance, noise_.of(pair.reference));
+      if (pair.whole() && judgement.mismatch == Mismatch::None && is_compiled_result(pair)) {
+        if (pair.reference->device != pair.candidate->device) judgement.mismatch = Mismatch::Device;
+        if (pair.reference->requires_grad != pair.candidate->requires_grad) {
+          judgement.mismatch = Mismatch::RequiresGrad;
+        }
+      }
       outcomes.push_back({pair, judgement, step, before_step});
     }
     gather_evidence(outcomes);

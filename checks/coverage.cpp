@@ -101,10 +101,22 @@ void check_graphs(const Config& config, const Trace& reference, const Trace& can
                   std::vector<Obstacle>& obstacles) {
   if (candidate.facts.backend == "eager" || reference.steps.empty()) return;
   const std::vector<int>& replays = candidate.facts.replays;
+  const std::string& backend = candidate.facts.backend;
+  const bool compiled = candidate.facts.compilation.graphs > 0;
+  const bool replayed = std::ranges::any_of(replays, [](int count) { return count >= 2; });
   if (total_replays(reference) > 0) {
     obstacles.push_back({"the reference run replayed a CUDA graph, so it is not eager",
                          "capture only when run.is_reference is false"});
-  } else if (std::ranges::none_of(replays, [](int count) { return count >= 2; })) {
+  } else if (reference.facts.compilation.graphs >= candidate.facts.compilation.graphs && compiled &&
+             replays.empty()) {
+    obstacles.push_back({"the reference run was compiled too, so it is not eager",
+                         "compile only when run.is_reference is false, or use run.capture"});
+  } else if (backend == "compile" || backend == "reduce-overhead") {
+    if (compiled) return;
+    obstacles.push_back({"no compiled code ran",
+                         "pass the step or the model to run.capture and call it; see that nothing "
+                         "disables torch.compile"});
+  } else if (!replayed && !(compiled && replays.empty() && !candidate.facts.captures)) {
     obstacles.push_back(
         {replays.empty() ? "nothing was captured, so no graph was replayed"
                          : "no graph was replayed twice in the compared steps",

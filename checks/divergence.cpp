@@ -41,7 +41,7 @@ void name_phase(const Outcome& fault, const Comparison& comparison, Finding& fin
     finding.message = kind == Kind::Input ? "this input is the first tensor that differs"
                                           : "this value is the first tensor that differs";
     finding.fix =
-        "look at what feeds it: a graph reads the buffers, numbers and branches of its capture";
+        "look at what computes it, and at any buffer, number or branch that a capture fixes";
   } else if (kind == Kind::State) {
     finding.cause = Cause::WrongUpdate;
     finding.message = "all that was compared before it agrees, but this state differs";
@@ -99,6 +99,17 @@ void describe_nonfinite(const Outcome& fault, Finding& finding) {
   finding.fix = "look at what computes it: an overflow, or memory that nothing has written";
 }
 
+std::string device_of(const Record& record) {
+  return record.device == kHost ? "cpu" : concat("cuda:", record.device);
+}
+
+std::string property(const Record& record, Mismatch mismatch) {
+  if (mismatch == Mismatch::Shape) return "shape " + bracketed(record.shape);
+  if (mismatch == Mismatch::DType) return concat("dtype ", info(record.dtype).name);
+  if (mismatch == Mismatch::Device) return "device " + device_of(record);
+  return record.requires_grad ? "requires_grad=True" : "requires_grad=False";
+}
+
 std::string describe_axis(const AxisError& axis, std::size_t number) {
   if (axis.affected == 1) return concat("only index ", axis.first, " of axis ", number);
   return concat(axis.affected, " of ", axis.size, " indices of axis ", number, " (", axis.first,
@@ -118,13 +129,9 @@ Finding describe_divergence(const Outcome& fault, const Comparison& comparison) 
     describe_absence(fault, comparison, finding);
   } else if (fault.mismatch == Mismatch::Nonfinite) {
     describe_nonfinite(fault, finding);
-  } else if (fault.mismatch == Mismatch::Shape) {
-    finding.measure = concat("shape ", bracketed(fault.candidate->shape), " against ",
-                             bracketed(fault.reference->shape));
-    finding.message = "the candidate has " + finding.measure + " in the reference";
-  } else if (fault.mismatch == Mismatch::DType) {
-    finding.measure = concat("dtype ", info(fault.candidate->dtype).name, " against ",
-                             info(fault.reference->dtype).name);
+  } else if (fault.mismatch != Mismatch::Values) {
+    finding.measure = concat(property(*fault.candidate, fault.mismatch), " against ",
+                             property(*fault.reference, fault.mismatch));
     finding.message = "the candidate has " + finding.measure + " in the reference";
   } else {
     finding.measure = "relative error " + scientific(fault.error);

@@ -45,6 +45,8 @@ void add_probe_effect(const Root& root, const Parity& parity, Finding& finding) 
     finding.details.push_back({"probes", "only the run without probes shows this fault"});
   } else if (!in_bare && bare_could_see && !parity.bare.trace->facts.failure) {
     finding.details.push_back({"probes", "only the run with probes shows this fault"});
+  } else if (in_bare && root.side == &parity.bare) {
+    finding.details.push_back({"probes", "the run with probes goes wrong only at a later step"});
   }
 }
 
@@ -57,6 +59,7 @@ const Tape& Explainer::tape(Role role, int step) {
     trace = runs_.run({.role = role,
                        .purpose = role == Role::Reference ? "eager's ops" : "the candidate's ops",
                        .last_step = std::max(step, 1),
+                       .stage = Stage::None,
                        .tape_captures = true,
                        .tape_from = std::max(step - 1, 0)});
   }
@@ -66,7 +69,10 @@ const Tape& Explainer::tape(Role role, int step) {
 MaybeDiagnosis Explainer::diagnose(const Root& root) {
   const Outcome& fault = *root.outcome;
   const Trace& candidate = *root.side->trace;
-  if (fault.before_step) return {};
+  // Taped runs are not compiled, so of a compiled loop they show only faults of its own graphs.
+  const bool only_compiled =
+      candidate.facts.compilation.graphs > 0 && candidate.facts.replays.empty();
+  if (fault.before_step || only_compiled || candidate.facts.compiles_same_loop) return {};
   const Tape& eager = tape(Role::Reference, fault.step);
   return walk_back(fault, occurrence(fault, fault.reference, *parity_.reference),
                    occurrence(fault, fault.candidate, candidate), eager,
@@ -74,6 +80,7 @@ MaybeDiagnosis Explainer::diagnose(const Root& root) {
 }
 
 bool Explainer::is_certain(const Root& root) {
+  if (root.side->trace->facts.compilation.graphs > 0) return false;
   const std::set<int>& replay_steps = root.side->trace->facts.replay_steps;
   if (replay_steps.empty() || *replay_steps.begin() > root.outcome->step) return false;
   const MaybeDiagnosis diagnosis = diagnose(root);
@@ -115,6 +122,10 @@ Finding Explainer::explain(const Root& root) {
   Finding finding = describe_divergence(fault, root.side->comparison);
   add_values(root, finding);
   add_probe_effect(root, parity_, finding);
+  if (!parity_.noise_failure.empty()) {
+    finding.details.push_back(
+        {"noise", "rounding may be under-measured; in a noise run, " + parity_.noise_failure});
+  }
 
   MaybeDiagnosis diagnosis = diagnose(root);
   if (!(diagnosis && diagnosis->cause) && !fault.before_step) {

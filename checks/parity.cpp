@@ -67,7 +67,11 @@ Parity compare_runs(const Config& config, TracePtr reference, TracePtr probed, T
 
 bool may_be_rounding(const Config& config, const Parity& parity) {
   const std::optional<Root> root = first_root(parity);
-  if (!root || root->outcome->mismatch == Mismatch::DType) return false;
+  if (!root) return false;
+  const Mismatch mismatch = root->outcome->mismatch;
+  if (mismatch == Mismatch::DType || mismatch == Mismatch::Device ||
+      mismatch == Mismatch::RequiresGrad)
+    return false;
   const std::optional<Tolerance> tolerance = select(config, root->outcome->site());
   return tolerance && tolerance->mode == Tolerance::Mode::Auto;
 }
@@ -86,7 +90,9 @@ void allow_for_rounding(const Config& config, Runs& runs, Parity& parity) {
       const TracePtr jittered =
           runs.run({.purpose = concat("noise run ", 2 * reaches.size() + (mirrored ? 2 : 1)),
                     .last_step = whole ? std::nullopt : std::optional(needed),
-                    .jitter = Jitter{config.seed + reaches.size(), mirrored}});
+                    .jitter = Jitter{config.seed + reaches.size(), mirrored},
+                    .stage = Stage::None});
+      if (jittered->facts.failure) parity.noise_failure = jittered->facts.failure->message;
       parity.noise.add(*parity.reference, *jittered);
     }
     reaches.push_back(whole ? std::numeric_limits<int>::max() : needed);

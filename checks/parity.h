@@ -19,7 +19,8 @@ struct Parity {
   TracePtr reference;
   Side probed;
   Side bare;
-  Noise noise;  // Empty while `auto` is read as `exact`.
+  Noise noise;                // Empty while `auto` is read as `exact`.
+  std::string noise_failure;  // What ended a noise run early, if anything did.
 };
 
 Parity run_parity(const Config& config, Runs& runs);

@@ -48,6 +48,7 @@ struct Coverage {
   int replays = 0;
   std::vector<std::string> not_checked;
   std::vector<Site> one_sided;
+  Compilation compilation;  // Of the run without probes, which compiles what the user's would.
 };
 
 struct Report {

@@ -70,6 +70,9 @@ std::string to_json(const Report& report) {
                        {"sites", coverage.sites},
                        {"tensors", coverage.tensors},
                        {"replays", coverage.replays},
+                       {"compiled_graphs", coverage.compilation.graphs},
+                       {"graph_breaks", coverage.compilation.graph_breaks},
+                       {"skipped_cuda_graphs", coverage.compilation.skipped_cuda_graphs},
                        {"not_checked", coverage.not_checked},
                        {"one_sided", list(coverage.one_sided, site_json)}}}};
   return json.dump(2, ' ', false, Json::error_handler_t::replace);

@@ -39,6 +39,11 @@ std::string coverage_of(const Report& report) {
   const Coverage& coverage = report.coverage;
   std::string text = concat(counted(coverage.steps, "step"), ", ", counted(coverage.sites, "site"),
                             ", ", counted(coverage.replays, "replay"), " on ", report.device);
+  if (const Compilation& compilation = coverage.compilation; compilation.graphs > 0) {
+    text += concat("; ", counted(compilation.graphs, "compiled graph"), ", ",
+                   counted(compilation.graph_breaks, "graph break"), ", ",
+                   counted(compilation.skipped_cuda_graphs, "skipped CUDA graph"));
+  }
   if (report.sensitivity > 0) text += "; sensitivity " + scientific(report.sensitivity);
   return text;
 }

@@ -14,6 +14,8 @@ enum class Mismatch : std::uint8_t {
   Nonfinite,  // The NaNs and infinities are not the same.
   Shape,
   DType,
+  Device,
+  RequiresGrad,
   OnlyInReference,
   OnlyInCandidate,
 };

@@ -20,6 +20,9 @@ class GradHook final : public torch::autograd::FunctionPreHook {
     return grads;
   }
 
+  // Compiled autograd traces only Python's hooks, and throws for one that does not say so.
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {}
+
  private:
   Site site_;
   RecorderId recorder_;

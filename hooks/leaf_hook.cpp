@@ -22,6 +22,15 @@ struct AccumulatedHook final : autograd::PostAccumulateGradHook {
     if (next) (*next)(leaf);
   }
 
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override {
+    if (next) next->compiled_args(args);
+  }
+
+  void apply_with_saved(at::Tensor& leaf,
+                        torch::dynamo::autograd::SwapSavedVariables& saved) override {
+    if (next) next->apply_with_saved(leaf, saved);
+  }
+
   Site site;
   RecorderId recorder;
   std::unique_ptr<PostAccumulateGradHook> next;

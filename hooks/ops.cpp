@@ -15,7 +15,8 @@ namespace {
 void observe_kernel(const at::Tensor& tensor, std::string_view name, std::int64_t kind,
                     RecorderId id, const std::optional<at::Tensor>& unless) {
   TORCH_CHECK(kind >= 0 && kind <= static_cast<int>(Kind::SurvivingGrad), "no such kind: ", kind);
-  if (const auto recorder = find_recorder(id)) {
+  // Compiled code calls this without the front below.
+  if (const auto recorder = find_recorder(id); recorder && !why_unreadable(tensor)) {
     const Site site{std::string(name), static_cast<Kind>(kind)};
     recorder->record(tensor, site, unless ? &*unless : nullptr);
   }
@@ -28,6 +29,10 @@ void attach_kernel(const at::Tensor& tensor, std::string_view name, RecorderId r
                                                          recorder, tensor.output_nr()));
   }
 }
+
+void no_observe_kernel(const at::Tensor& /*tensor*/, std::string_view /*name*/,
+                       std::int64_t /*kind*/, RecorderId /*recorder*/,
+                       const std::optional<at::Tensor>& /*unless*/) {}
 
 void no_attach_kernel(const at::Tensor& /*tensor*/, std::string_view /*name*/,
                       RecorderId /*recorder*/) {}
@@ -67,6 +72,10 @@ TORCH_LIBRARY(gradaudit, library) {
 TORCH_LIBRARY_IMPL(gradaudit, CompositeExplicitAutograd, library) {
   library.impl("observe", observe_kernel);
   library.impl("observe_grad", no_attach_kernel);
+}
+
+TORCH_LIBRARY_IMPL(gradaudit, Meta, library) {
+  library.impl("observe", no_observe_kernel);
 }
 
 TORCH_LIBRARY_IMPL(gradaudit, Autograd, library) {

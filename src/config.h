@@ -59,6 +59,7 @@ struct Config {
   int first_step = 0;
   std::optional<int> end_step;  // Excluded.
   Determinism deterministic = Determinism::Auto;
+  std::optional<Located> compile;  // Further arguments of torch.compile, as a JSON object.
   Tolerance tolerance;
   std::vector<ProbeRule> probes;
   std::vector<Allowance> allow;

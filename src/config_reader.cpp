@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <fstream>
 #include <limits>
+#include <nlohmann/json.hpp>
 #include <system_error>
 
 #include "src/text.h"
@@ -117,8 +118,35 @@ Config::Determinism read_determinism(const YamlValue& value) {
 }
 
 Located read_backend(const YamlValue& value) {
-  constexpr auto kBackends = words("auto", "cuda_graph", "replay", "eager");
+  constexpr auto kBackends =
+      words("auto", "cuda_graph", "replay", "compile", "reduce-overhead", "eager");
   return {std::string(kBackends.at(value.choice(kBackends))), value.where()};
+}
+
+// Quoted text stays text; other scalars are typed by their looks.
+nlohmann::json read_scalar(const YamlValue& value) {
+  if (value.is_null()) return nullptr;
+  const std::string text = value.text().text;
+  if (value.node().Tag() == "!") return text;
+  const nlohmann::json typed = nlohmann::json::parse(lower_case(text), nullptr, false);
+  return typed.is_boolean() || typed.is_number() ? typed : nlohmann::json(text);
+}
+
+std::optional<Located> read_compile(const YamlValue& value) {
+  if (value.is_null()) return std::nullopt;
+  nlohmann::json arguments = nlohmann::json::object();
+  for (const auto& [key, field] :
+       value.entries(words("backend", "dynamic", "fullgraph", "mode", "options"))) {
+    nlohmann::json& argument = arguments[std::string(key)];
+    if (field.is_null()) continue;
+    if (key == "dynamic" || key == "fullgraph") argument = field.boolean();
+    if (key == "backend" || key == "mode") argument = field.text().text;
+    if (key != "options") continue;
+    for (const auto& [option, setting] : field.any_entries())
+      argument[option] = read_scalar(setting);
+  }
+  return Located{arguments.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace),
+                 value.where()};
 }
 
 std::optional<Located> read_loop(const YamlValue& value) {
@@ -130,7 +158,7 @@ std::optional<Located> read_loop(const YamlValue& value) {
 void read(const YamlValue& root, Config& config) {
   if (root.is_null()) return;
   constexpr auto kKeys = words("train", "reference", "check", "backend", "device", "seed", "warmup",
-                               "steps", "deterministic", "tolerance", "probes", "allow");
+                               "steps", "deterministic", "tolerance", "probes", "allow", "compile");
   for (const auto& [key, value] : root.entries(kKeys)) {
     if (key == "train") config.train = read_loop(value);
     if (key == "reference") config.reference = read_loop(value);
@@ -141,6 +169,7 @@ void read(const YamlValue& root, Config& config) {
     if (key == "warmup") config.warmup = count(value);
     if (key == "steps") read_steps(value, config);
     if (key == "deterministic") config.deterministic = read_determinism(value);
+    if (key == "compile") config.compile = read_compile(value);
     if (key == "tolerance") config.tolerance = read_tolerance(value);
     if (key == "probes") config.probes = read_list(value, read_rule);
     if (key == "allow") config.allow = read_list(value, read_allowance);

@@ -17,6 +17,9 @@ enum class Role : std::uint8_t {
   Bare,  // The candidate without probes: only state, results and surviving gradients are read.
 };
 
+// How far compiled code goes through torch.compile.
+enum class Stage : std::uint8_t { None, Dynamo, AotAutograd, Inductor, AsWritten };
+
 // Results of ops are moved by a few ulps, as other rounding would move them.
 struct Jitter {
   std::uint64_t seed = 0;
@@ -40,6 +43,7 @@ struct RunPlan {
   LogLimits limits;
   std::optional<Jitter> jitter;
   Variant variant;
+  Stage stage = Stage::AsWritten;
   bool tape_captures = false;  // Record the ops of captures.
   // Record all ops too, with the fingerprints of their tensors, from the end of the step before
   // this one.

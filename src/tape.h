@@ -57,6 +57,7 @@ struct Op {
   bool is_view = false;
   bool is_random = false;
   bool in_hook = false;
+  bool in_backward = false;
   std::uint64_t stream = 0;
 };
 

@@ -29,6 +29,19 @@ struct Failure {
   std::string traceback;
 };
 
+// What torch.compile did in one run.
+struct Compilation {
+  int graphs = 0;
+  int graph_breaks = 0;
+  int skipped_cuda_graphs = 0;
+};
+
+// Nodes of the compiler's ATen graphs that lie next to a probe.
+struct AtenNodes {
+  std::vector<std::string> names;
+  std::optional<Source> source;
+};
+
 // What the code that ran the loop knows of the run, beside its records.
 struct Facts {
   std::string backend;  // The one that ran: never "auto".
@@ -38,11 +51,18 @@ struct Facts {
   std::set<std::string> results;    // The names of captured functions.
   std::set<std::string> optimized;  // Parameters that an optimizer owns.
   std::vector<int> replays;         // Of each graph, within the compared steps.
+  bool captures = false;            // Whether the loop called run.capture.
   bool watched_late = false;        // Whether something was watched after a capture.
   std::vector<std::string> limits;  // What the backend cannot see.
   std::set<int> replay_steps;       // In which any graph was replayed.
   bool asked_if_capturing = false;  // Whether captured code asked if it was being captured.
   std::vector<double> dropouts;     // The probabilities that a run without dropout left out.
+  Compilation compilation;
+  // Whether both runs are one loop under torch.compile, whose results should be alike in every way.
+  bool compiles_same_loop = false;
+  // From a run up to AOTAutograd: the nodes that make each probed tensor, and that take it.
+  std::map<Site, AtenNodes> nodes_before;
+  std::map<Site, AtenNodes> nodes_after;
   std::optional<Failure> failure;
 };
 

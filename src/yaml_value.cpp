@@ -168,6 +168,19 @@ std::vector<std::pair<std::string_view, YamlValue>> YamlValue::entries(Words key
   return found;
 }
 
+std::vector<std::pair<std::string, YamlValue>> YamlValue::any_entries() const {
+  if (!node_.IsMap()) expected("a mapping");
+  std::vector<std::pair<std::string, YamlValue>> found;
+  std::set<std::string> keys;
+  for (const auto& pair : node_) {
+    const YamlValue name = child(pair.first, pair.first.Mark(), "key");
+    const std::string key = name.text().text;
+    if (!keys.insert(key).second) name.fail("the key " + in_quotes(key) + " is given twice");
+    found.emplace_back(key, child(pair.second, pair.second.Mark(), key));
+  }
+  return found;
+}
+
 // Keys that are in `found` already win, as YAML's merge rule has it.
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than kDeepestMerge.
 void YamlValue::collect(Words keys, int depth,

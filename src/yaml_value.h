@@ -44,6 +44,9 @@ class YamlValue {
   // A mapping's values, each with its key as spelt in `keys`. Merge keys are resolved.
   [[nodiscard]] std::vector<std::pair<std::string_view, YamlValue>> entries(Words keys) const;
 
+  // The same for a mapping whose keys are anybody's.
+  [[nodiscard]] std::vector<std::pair<std::string, YamlValue>> any_entries() const;
+
  private:
   struct Document {
     std::string origin;

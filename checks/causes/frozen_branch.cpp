@@ -31,7 +31,31 @@ std::string changed_flag(const Tape& tape, const Bindings* now, std::string_view
   return found;
 }
 
-Diagnosis only_in(bool eager, const Op& op, const Spot& candidate) {
+// A backward op that only one run has follows from a forward op that only that run has.
+const Op& first_unshared(const Spot& writer, const Timeline& other) {
+  if (!writer.op().in_backward) return writer.op();
+  const int step = writer.moment().step;
+  const auto calls = [step](const Timeline& timeline, const Op& op) {
+    return std::ranges::count_if(timeline.moments(), [&](const Moment& moment) {
+      return moment.step == step && same_call(*moment.op, op);
+    });
+  };
+  for (const Moment& moment : std::span(writer.timeline->moments()).first(writer.at)) {
+    const Op& op = *moment.op;
+    if (moment.step != step || op.in_backward || op.is_view || op.probe) continue;
+    if (writer.timeline->count(op.name, step) > other.count(op.name, step) &&
+        calls(*writer.timeline, op) > calls(other, op) &&
+        (moment.replay > 0) == writer.in_graph()) {
+      return op;
+    }
+  }
+  return writer.op();
+}
+
+Diagnosis only_in(const Spot& writer, const Scene& read) {
+  const Spot& candidate = read.candidate;
+  const bool eager = writer.timeline != candidate.timeline;
+  const Op& op = first_unshared(writer, *(eager ? candidate : read.reference).timeline);
   if (eager && op.in_hook) return skipped_hook(op);
   Diagnosis diagnosis{
       .cause = Cause::FrozenBranch,
@@ -100,12 +124,12 @@ MaybeDiagnosis extra_op(const Scene& read) {
   if (const auto eager = read.reference.writer(); eager && !copied_from(*eager) &&
                                                   starts_from(*eager, read.candidate) &&
                                                   is_surplus(*eager, *read.candidate.timeline)) {
-    return only_in(true, eager->op(), read.candidate);
+    return only_in(*eager, read);
   }
   if (const auto replayed = read.candidate.writer();
       replayed && replayed->in_graph() && starts_from(*replayed, read.reference) &&
       is_surplus(*replayed, *read.reference.timeline)) {
-    return only_in(false, replayed->op(), read.candidate);
+    return only_in(*replayed, read);
   }
   return {};
 }
@@ -117,13 +141,13 @@ MaybeDiagnosis other_ops(const Scene& read) {
   if (!any_replay(read.candidate)) return {};
   if (eager && is_surplus(*eager, *read.candidate.timeline) &&
       (from_graph || read.candidate.in_graph() || !replayed)) {
-    Diagnosis diagnosis = only_in(true, eager->op(), read.candidate);
+    Diagnosis diagnosis = only_in(*eager, read);
     if (from_graph)
       add_line(diagnosis, "the graph has " + replayed->op().name, replayed->op().source);
     return diagnosis;
   }
   if (from_graph && is_surplus(*replayed, *read.reference.timeline)) {
-    return only_in(false, replayed->op(), read.candidate);
+    return only_in(*replayed, read);
   }
   return {};
 }

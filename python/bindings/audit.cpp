@@ -45,6 +45,8 @@ void bind_facts(py::module_& module) {
            py::arg("step"), py::arg("message"), py::arg("fix"), py::arg("source"),
            py::arg("traceback"));
 
+  py::class_<Compilation>(module, "Compilation").def(py::init<int, int, int>());
+
   py::class_<Facts>(module, "Facts")
       .def(py::init<>())
       .def_readwrite("backend", &Facts::backend)
@@ -54,11 +56,21 @@ void bind_facts(py::module_& module) {
       .def_readwrite("results", &Facts::results)
       .def_readwrite("optimized", &Facts::optimized)
       .def_readwrite("replays", &Facts::replays)
+      .def_readwrite("captures", &Facts::captures)
       .def_readwrite("watched_late", &Facts::watched_late)
       .def_readwrite("limits", &Facts::limits)
       .def_readwrite("replay_steps", &Facts::replay_steps)
       .def_readwrite("asked_if_capturing", &Facts::asked_if_capturing)
       .def_readwrite("dropouts", &Facts::dropouts)
+      .def_readwrite("compilation", &Facts::compilation)
+      .def_readwrite("compiles_same_loop", &Facts::compiles_same_loop)
+      .def("add_nodes",
+           [](Facts& facts, const std::string& name, int kind, bool before,
+              std::vector<std::string> nodes, std::optional<Source> source) {
+             (before ? facts.nodes_before : facts.nodes_after)
+                 .emplace(Site{name, static_cast<Kind>(kind)},
+                          AtenNodes{std::move(nodes), std::move(source)});
+           })
       .def_readwrite("failure", &Facts::failure);
 }
 
@@ -82,6 +94,13 @@ void bind_audit(py::module_& module) {
       .value("CANDIDATE", Role::Candidate)
       .value("BARE", Role::Bare);
 
+  py::enum_<Stage>(module, "Stage")
+      .value("NONE", Stage::None)
+      .value("DYNAMO", Stage::Dynamo)
+      .value("AOT_AUTOGRAD", Stage::AotAutograd)
+      .value("INDUCTOR", Stage::Inductor)
+      .value("AS_WRITTEN", Stage::AsWritten);
+
   py::class_<Jitter>(module, "Jitter")
       .def_readonly("seed", &Jitter::seed)
       .def_readonly("mirrored", &Jitter::mirrored);
@@ -93,12 +112,13 @@ void bind_audit(py::module_& module) {
   py::class_<RunPlan>(module, "RunPlan")
       .def(py::init([](Role role) { return RunPlan{.role = role}; }))
       .def_readonly("role", &RunPlan::role)
-      .def_readonly("purpose", &RunPlan::purpose)
+      .def_readwrite("purpose", &RunPlan::purpose)
       .def_readonly("jitter", &RunPlan::jitter)
       .def_readonly("variant", &RunPlan::variant)
       .def_readonly("tape_captures", &RunPlan::tape_captures)
       .def_readonly("tape_from", &RunPlan::tape_from)
-      .def_readonly("last_step", &RunPlan::last_step);
+      .def_readwrite("stage", &RunPlan::stage)
+      .def_readwrite("last_step", &RunPlan::last_step);
 
   py::class_<Trace>(module, "Trace").def("records", [](const Trace& trace, int index) {
     const Step* step = trace.find_step(index);

@@ -33,6 +33,7 @@ void bind_ops(py::module_& module) {
       .def_readwrite("is_view", &Op::is_view)
       .def_readwrite("is_random", &Op::is_random)
       .def_readwrite("in_hook", &Op::in_hook)
+      .def_readwrite("in_backward", &Op::in_backward)
       .def_readwrite("stream", &Op::stream)
       .def("set_probe", [](Op& op, std::string name, int kind) {
         op.probe = Site{std::move(name), static_cast<Kind>(kind)};

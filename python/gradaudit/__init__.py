@@ -1,9 +1,10 @@
-"""gradaudit finds the first wrong tensor in a captured PyTorch training step."""
+"""gradaudit finds the first wrong tensor in a captured or compiled PyTorch training step."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradaudit._aten import aten_graphs
     from gradaudit._audit import audit
     from gradaudit._errors import ConfigError
     from gradaudit._inspection import inspect_graph
@@ -18,6 +19,7 @@ __all__ = [
     "Probe",
     "Report",
     "Run",
+    "aten_graphs",
     "audit",
     "inspect_graph",
 ]
@@ -30,6 +32,7 @@ _HOMES = {
     "Probe": "_probe",
     "Report": "_report",
     "Run": "_run",
+    "aten_graphs": "_aten",
     "audit": "_audit",
     "inspect_graph": "_inspection",
 }

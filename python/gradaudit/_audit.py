@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from gradaudit._errors import ConfigError
-from gradaudit._execution import Progress, execute
+from gradaudit._execution import Execution, Progress, execute
+from gradaudit._files import write_text
 from gradaudit._inspection import GraphDump
 from gradaudit._native import core
 from gradaudit._report import Report
@@ -87,7 +88,18 @@ def _audit(setup: Setup, progress: Progress, dump_folder: Path | None) -> Report
     if dump:
         sites = [(f.site, f.kind) for f in report.findings if f.site and f.kind]
         dump.write(sites[0] if sites else None)
+        if report.coverage["compiled_graphs"]:
+            _dump_aten_graphs(setup, progress, dump.folder)
     return report
+
+
+def _dump_aten_graphs(setup: Setup, progress: Progress, folder: Path) -> None:
+    plan = core.RunPlan(core.Role.BARE)
+    plan.purpose, plan.stage = "candidate, for its ATen graphs", core.Stage.AOT_AUTOGRAD
+    execution = Execution(setup, plan, progress, None)
+    execution.run()
+    for number, (graph, phase) in enumerate(execution.aten_graphs.items(), start=1):
+        write_text(folder / f"aten{number}.{phase}.py", graph.print_readable(print_output=False))
 
 
 def _require_loop(loop: Callable[..., object]) -> None:

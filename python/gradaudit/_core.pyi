@@ -18,6 +18,7 @@ class Kind:
     STATE: ClassVar[Kind]
     SURVIVING_GRAD: ClassVar[Kind]
     value: int
+    def __init__(self, value: int, /) -> None: ...
 
 class Role:
     REFERENCE: ClassVar[Role]
@@ -38,6 +39,7 @@ class Config:
     reference: Located | None
     backend: Located
     device: Located
+    compile: Located | None
     seed: int
     warmup: int
     first_step: int
@@ -45,6 +47,16 @@ class Config:
     deterministic: Determinism
     def read_file(self, path: str | os.PathLike[str], /) -> None: ...
     def read_settings(self, text: str, origin: str, /) -> None: ...
+
+class Stage:
+    NONE: ClassVar[Stage]
+    DYNAMO: ClassVar[Stage]
+    AOT_AUTOGRAD: ClassVar[Stage]
+    INDUCTOR: ClassVar[Stage]
+    AS_WRITTEN: ClassVar[Stage]
+
+class Compilation:
+    def __init__(self, graphs: int, graph_breaks: int, skipped_cuda_graphs: int, /) -> None: ...
 
 class Jitter:
     seed: int
@@ -60,6 +72,7 @@ class RunPlan:
     last_step: int | None
     jitter: Jitter | None
     variant: Variant
+    stage: Stage
     tape_captures: bool
     tape_from: int | None
     def __init__(self, role: Role, /) -> None: ...
@@ -80,12 +93,18 @@ class Facts:
     results: set[str]
     optimized: set[str]
     replays: list[int]
+    captures: bool
     watched_late: bool
     limits: list[str]
     replay_steps: set[int]
     asked_if_capturing: bool
     dropouts: list[float]
+    compilation: Compilation
+    compiles_same_loop: bool
     failure: Failure | None
+    def add_nodes(
+        self, name: str, kind: int, before: bool, nodes: list[str], source: Source | None, /
+    ) -> None: ...
 
 class Fingerprint:
     hash: int
@@ -154,6 +173,7 @@ class Op:
     is_view: bool
     is_random: bool
     in_hook: bool
+    in_backward: bool
     stream: int
     def __init__(self, name: str, overload: str, /) -> None: ...
     def set_probe(self, name: str, kind: int, /) -> None: ...

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from gradaudit import _captured, _globals
+from gradaudit import _captured, _compiler, _globals, _torch
 from gradaudit._backends import BACKENDS, Backend
 from gradaudit._backends.capture_path import CapturePathBackend
+from gradaudit._backends.compile import CompileBackend
 from gradaudit._dropout import without_dropout
 from gradaudit._errors import ConfigError, StopLoop
 from gradaudit._failures import describe_failure
@@ -18,6 +19,7 @@ from gradaudit._native import core
 from gradaudit._noise import Jittering
 from gradaudit._run import Run
 from gradaudit._setup import Setup
+from gradaudit._stages import Staging
 from gradaudit._steps import Steps
 from gradaudit._taping.recorder import TapeRecorder
 from gradaudit._watching.sites import Kind, Sites
@@ -52,6 +54,7 @@ class Execution(GraphListener):
         self._steps = Steps(setup.config, plan)
         self._graphs = Graphs()
         self._backend = self._backend_type()(setup.config, setup.device, self._graphs)
+        self._staging = Staging(plan.stage)
         self._facts = core.Facts()
         self._result_names: set[str] = set()
         self._has_captured = False
@@ -66,6 +69,10 @@ class Execution(GraphListener):
             step = self._steps.upcoming
             self._tape = TapeRecorder(plan, self.device, self._graphs, self._watcher, step)
         self._graphs.listeners += filter(None, [self, self._steps, listener, self._tape])
+
+    @property
+    def aten_graphs(self) -> dict[torch.fx.GraphModule, str]:
+        return self._staging.graphs
 
     def run(self) -> core.Trace:
         try:
@@ -156,6 +163,8 @@ class Execution(GraphListener):
         try:
             with ExitStack() as stack:
                 stack.enter_context(_globals.for_one_run(self._setup))
+                stack.enter_context(_compiler.settings_for_audit(probed=not self._is_bare))
+                stack.enter_context(self._staging.in_force())
                 if self._tape:
                     stack.enter_context(self._tape.running())
                 if plan.jitter:
@@ -180,7 +189,7 @@ class Execution(GraphListener):
     def _is_users_own_error(self) -> bool:
         """Whether the loop ran just as written, so that no capture can be to blame."""
         plan = self._plan
-        if plan.jitter or plan.tape_from is not None:
+        if plan.stage != core.Stage.AS_WRITTEN:
             return False
         if self.is_reference:
             return not plan.variant.capturing_steps and not plan.variant.without_dropout
@@ -198,6 +207,12 @@ class Execution(GraphListener):
         facts.replay_steps = self._steps.with_replays
         facts.asked_if_capturing = self._graphs.asked_if_capturing
         facts.dropouts = self._dropouts
+        counts = zip(_torch.compile_counts(), self._graphs.compiled_before, strict=True)
+        facts.compilation = core.Compilation(*(now - before for now, before in counts))
+        is_same_loop = self._setup.reference is self._setup.train
+        facts.compiles_same_loop = is_same_loop and isinstance(self._backend, CompileBackend)
+        facts.captures = self._has_captured
+        self._staging.add_nodes_to(facts)
         facts.limits = self._backend.limits()
         return facts
 

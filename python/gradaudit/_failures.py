@@ -18,7 +18,7 @@ def describe_failure(
     if isinstance(error, NotCapturableError):
         message, fix = summary, error.fix
     else:
-        message = f"the candidate raised {type(error).__name__}: {summary}"
+        message = f"the loop raised {type(error).__name__}: {summary}"
         fix = ON_DEVICE if "not permitted when stream is capturing" in summary else ""
     frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     return core.Failure(

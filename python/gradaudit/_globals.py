@@ -1,7 +1,6 @@
 """The process-wide settings of a run, and their way back."""
 
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -30,8 +29,6 @@ def for_one_run(setup: Setup) -> Iterator[None]:
         # What one run changes must not reach the next.
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        if "torch._dynamo" in sys.modules:
-            torch.compiler.reset()
         seed(setup.config.seed)
         yield
 

@@ -45,7 +45,7 @@ class Graphs:
         self.emulating = False  # The replay backend is recording or replaying.
         self.pretending = False  # Code that asks is told that it is being captured.
         self.asked_if_capturing = False
-        self.compiled_before = _torch.compile_counts().graphs
+        self.compiled_before = _torch.compile_counts()
         self.end_error: BaseException | None = None  # Of the last capture that could not end.
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the package uses, so that a new release is checked here."""
+"""Every private PyTorch name that the package uses, but for the compiler's in `_compiler`."""
 
 import functools
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch._ops import OpOverload
@@ -17,6 +17,8 @@ from gradaudit._native import core
 from gradaudit._patching import patched
 
 __all__ = ["OpOverload", "TorchDispatchMode"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FOLDER = str(Path(torch.__file__).parent) + "/"
 _really_capturing = torch.cuda.graphs._cuda_isCurrentStreamCapturing  # type: ignore[attr-defined]
@@ -116,6 +118,17 @@ def is_autograd_callback(frame: tuple[str, int]) -> bool:
 
 def runs_hooks(file: str) -> bool:
     return file.removeprefix(_FOLDER) in ("nn/modules/module.py", "optim/optimizer.py")
+
+
+def constant_when_traced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Dynamo leaves it alone, and is imported only when it is called."""
+    return cast(_Function, torch._disable_dynamo(function))
 
 
 class CompileCounts(NamedTuple):

@@ -37,6 +37,7 @@ def test_stock_models(name, device):
 
     report = gradaudit.audit(train, device=device)
     report.assert_ok()
+    assert report.bitwise or "other ops while it is captured" in report.notes[0].message
     assert report.coverage["sites"] > 50
 
 

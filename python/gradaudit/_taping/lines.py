@@ -18,7 +18,8 @@ _OUR_FOLDER = str(Path(__file__).parents[1])
 class Place:
     source: core.Source | None
     origin: str
-    in_hook: bool
+    in_hook: bool = False
+    in_backward: bool = False
 
 
 class Lines:
@@ -41,7 +42,7 @@ class Lines:
             self._of_nodes.setdefault(_torch.newest_node_number(), source)
         if node is not None and source is None:
             name, number = node
-            return Place(self._of_nodes.get(number, self._latest), name, in_hook=False)
+            return Place(self._of_nodes.get(number, self._latest), name, in_backward=True)
         origin = next((f"{file}:{line}" for file, line in frames), "")
         return Place(source, origin, not is_forward or any(map(_calls_hook, frames[1:])))
 

@@ -75,7 +75,7 @@ class TapeRecorder(GraphListener):
         return self._taper.finish()
 
     def capture_began(self, number: int) -> None:
-        if _torch.compile_counts().graphs > self._graphs.compiled_before:
+        if _torch.compile_counts().graphs > self._graphs.compiled_before.graphs:
             return  # A dispatch mode would make compiled code run eagerly.
         graph = _Graph(self._taper.begin_graph(self._bindings(), self._stream()))
         self._taped[number] = graph
@@ -163,7 +163,8 @@ class TapeRecorder(GraphListener):
         op.is_random = torch.Tag.nondeterministic_seeded in call.op.tags
         op.stream = self._stream()
         place = self._lines.of_current_op()
-        op.source, op.origin, op.in_hook = place.source, place.origin, place.in_hook
+        op.source, op.origin = place.source, place.origin
+        op.in_hook, op.in_backward = place.in_hook, place.in_backward
         if is_probe:
             op.set_probe(call.args[1], call.args[2])
         if graph is None:

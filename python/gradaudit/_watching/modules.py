@@ -50,6 +50,7 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
         return output
 
     forward.__name__ = "forward"
+    forward.__code__ = forward.__code__.replace()  # Dynamo keeps a cache for each code object.
     wrapper = attributes["forward"] = MethodType(forward, module)
     if own is not None:
         attributes[_OWN_FORWARD] = own

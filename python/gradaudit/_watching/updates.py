@@ -29,6 +29,7 @@ class Updates:
             lambda optimizer, _args, _kwargs: self.follow(optimizer)
         )
 
+    @_torch.never_compiled
     def follow(self, optimizer: Optimizer) -> None:
         if optimizer not in self._hooks:
             self._depths[optimizer] = 0
@@ -53,6 +54,7 @@ class Updates:
             before.remove()
             after.remove()
 
+    @_torch.never_compiled
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -75,9 +77,11 @@ class Updates:
             return (args[0], observed_closure, *args[2:]), kwargs
         return args, {**kwargs, "closure": observed_closure}
 
+    @_torch.never_compiled
     def _after_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         self._depths[optimizer] = max(0, self._depths[optimizer] - 1)
 
+    @_torch.never_compiled
     def _observe(self, optimizer: Optimizer) -> None:
         # A GradScaler leaves both unscaling and skipping to a fused optimizer's kernel.
         scale = getattr(optimizer, "grad_scale", None)

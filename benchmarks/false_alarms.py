@@ -1,0 +1,163 @@
+"""Counts false alarms and catches under torch.compile: python benchmarks/false_alarms.py
+
+Beside gradaudit it shows `torch._dynamo.utils.same` and `torch.testing.assert_close`, at their
+defaults, on the first step's gradients of the same eager and compiled runs.
+"""
+
+import argparse
+import multiprocessing
+import random
+import statistics
+import warnings
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch._dynamo.utils import same
+from torch.nn import functional as F
+
+import gradaudit
+from zoo import CLASSES, FAMILIES, Linear
+
+STEPS = 4
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {"cpu": ("fp32", "bf16", "fp16"), "cuda": ("fp32", "tf32", "bf16", "fp16")}
+
+
+class Case(NamedTuple):
+    family: str
+    precision: str
+    device: str
+    optimizer: str = "sgd"
+    seed: int = 0
+    error: float = 0.0  # In one layer's backward.
+
+
+@dataclass
+class Result:
+    case: Case
+    verdict: str
+    at_layer: bool
+    sensitivity: float
+    same_objects: bool
+    assert_close_objects: bool
+    text: str
+
+
+def audit(case: Case) -> Result:
+    first_gradients: list[list[torch.Tensor]] = []
+    layers = [name for name, m in FAMILIES[case.family]().named_modules() if isinstance(m, Linear)]
+    layer = random.Random(case.seed).choice(layers)
+
+    def train(run: gradaudit.Run) -> None:
+        with run.device:
+            model = FAMILIES[case.family]()
+        if not run.is_reference:
+            model.get_submodule(layer).gain += case.error
+        if case.optimizer == "sgd":
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+        else:
+            optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
+        scaler = torch.amp.GradScaler(case.device, 1024.0, enabled=case.precision == "fp16")
+        run.watch(model, optimizer)
+        forward = run.capture(model)
+        half = HALF_TYPES.get(case.precision)
+        data = torch.Generator().manual_seed(case.seed)
+        for index, tokens in enumerate(torch.randint(CLASSES, (STEPS, 8, 17), generator=data)):
+            tokens = tokens.to(run.device)
+            with run.step():
+                optimizer.zero_grad()
+                with torch.autocast(case.device, half, enabled=half is not None):
+                    logits = forward(tokens[:, :-1])
+                loss = F.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+            if index == 0:
+                first_gradients.append([p.grad.clone() for p in model.parameters()])
+
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = (
+        case.precision == "tf32"
+    )
+    try:
+        report = gradaudit.audit(train, backend="compile", device=case.device, seed=case.seed)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+    eager, _, compiled = first_gradients[:3]  # The third run is the one without probes.
+    try:
+        torch.testing.assert_close(compiled, eager)
+        close = True
+    except AssertionError:
+        close = False
+    site = report.findings[0].site if report.findings else None
+    return Result(
+        case,
+        report.verdict,
+        at_layer=site in (f"{layer}.weight", f"{layer}.bias"),
+        sensitivity=report.sensitivity,
+        same_objects=not same(eager, compiled, log_error=lambda *_: None),
+        assert_close_objects=not close,
+        text=str(report),
+    )
+
+
+def cases_of(family: str, precision: str, device: str, seeds: range) -> list[Case]:
+    base = Case(family, precision, device)
+    cases = [base._replace(optimizer=o, seed=s) for s in seeds for o in ("sgd", "adam")]
+    errors = {"fp32": [1e-4], "bf16": [0.02, 0.05] * (family == "transformer")}.get(precision, [])
+    return cases + [base._replace(seed=s, error=e) for e in errors for s in seeds[:4]]
+
+
+def run_group(cases: list[Case]) -> list[Result]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    return [audit(case) for case in cases]
+
+
+def print_tables(results: list[Result]) -> None:
+    rows = defaultdict(list)
+    for result in sorted(results, key=lambda r: (r.case.error, r.case.precision, r.case.family)):
+        case = result.case
+        rows[case.error, case.precision, case.family if case.error else "all"].append(result)
+    print("| error | precision | models | audits | fail | at the layer | inconclusive ", end="")
+    print("| same | assert_close | median sensitivity |")
+    for (error, precision, family), some in rows.items():
+        counts = [
+            len(some),
+            sum(r.verdict == "fail" for r in some),
+            sum(r.at_layer for r in some) if error else "",
+            sum(r.verdict == "inconclusive" for r in some),
+            sum(r.same_objects for r in some),
+            sum(r.assert_close_objects for r in some),
+            f"{statistics.median(r.sensitivity for r in some):.1e}",
+        ]
+        print(f"| {error:.2%} | {precision} | {family} | {' | '.join(map(str, counts))} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=9)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
+    options = parser.parse_args()
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    # A process takes all cases that share a compiled graph.
+    groups = [cases_of(f, p, d, seeds) for f in FAMILIES for d in devices for p in PRECISIONS[d]]
+    results: list[Result] = []
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for done in as_completed(pool.submit(run_group, group) for group in groups):
+            results += done.result()
+            for result in done.result():
+                if not (result.at_layer if result.case.error else result.verdict == "pass"):
+                    print(result.case, result.text, sep="\n", flush=True)
+    gpu = torch.cuda.get_device_name() if "cuda" in devices else "no GPU"
+    print(f"torch {torch.__version__}, {gpu}")
+    print_tables(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The private names of torch.compile, as `_torch` holds those of the rest of PyTorch.
+
+Dynamo takes seconds to import, so each function imports it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from gradaudit._errors import ConfigError
+
+# Each probe has its own name, so code that many modules share is compiled for each of them.
+_RECOMPILES_WITH_PROBES = 4096
+
+# Told "forward" or "backward", the graph and its inputs, before each run of a graph.
+OnRun = Callable[[str, GraphModule, list[Any]], None]
+
+
+@contextmanager
+def settings_for_audit(*, probed: bool) -> Iterator[None]:
+    import torch._dynamo
+    import torch._inductor.config
+
+    torch.compiler.reset()
+    with ExitStack() as stack:
+        stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        if probed:
+            limits = ("recompile_limit", "accumulated_recompile_limit")
+            stack.enter_context(
+                torch._dynamo.config.patch(dict.fromkeys(limits, _RECOMPILES_WITH_PROBES))
+            )
+        yield
+
+
+def aot_backend(
+    on_run: OnRun, decompositions: dict[Any, Any] | None = None, partition: str = "default"
+) -> Callable[..., Any]:
+    """A backend that runs AOTAutograd's graphs as they are."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import partitioners
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    def compiler_of(phase: str) -> Callable[..., Any]:
+        def compile_graph(graph: GraphModule, _examples: Any) -> Any:
+            def run(*inputs: Any) -> Any:
+                on_run(phase, graph, list(inputs))
+                return graph(*inputs)
+
+            return make_boxed_func(run)
+
+        return compile_graph
+
+    min_cut = partitioners.min_cut_rematerialization_partition
+    backend: Callable[..., Any] = aot_autograd(
+        fw_compiler=compiler_of("forward"),
+        bw_compiler=compiler_of("backward"),
+        decompositions=decompositions or {},
+        partition_fn=min_cut if partition == "min_cut" else partitioners.default_partition,
+    )
+    return backend
+
+
+def decompositions_of(op: Any) -> dict[Any, Any]:
+    from torch._decomp import get_decompositions
+
+    is_op = isinstance(op, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return dict(get_decompositions([op])) if is_op else {}
+
+
+def run_as_one_graph(call: Callable[[], Any], backend: Callable[..., Any]) -> Any:
+    from torch._dynamo.exc import Unsupported, UserError
+
+    def root() -> Any:
+        return call()
+
+    root.__code__ = root.__code__.replace()  # Dynamo caches by code, and limits recompiles by it.
+    try:
+        return torch.compile(root, backend=backend, fullgraph=True, dynamic=False)()
+    except (Unsupported, UserError) as error:
+        raise ConfigError(
+            "this call is not one graph: there is a graph break. Ask for the parts on each side of "
+            f"it, or remove it.\n{error}"
+        ) from None

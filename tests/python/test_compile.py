@@ -1,0 +1,232 @@
+"""Audits of torch.compile."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import gradaudit
+import train_gpt
+from gradaudit._cli import main
+from loops import adam, assert_bitwise, batches, loop, mlp, sgd, where
+
+# It runs all of the compiler but Inductor, which takes most of the time.
+AOT = {"backend": "aot_eager"}
+
+
+def model_loop(make=mlp, prepare=lambda run, model: run.capture(model), steps=3):
+    def train(run):
+        model = make().to(run.device)
+        optimizer = sgd(model.parameters())
+        run.watch(model, optimizer)
+        forward = prepare(run, model)
+        for x, y in batches(run.device, steps):
+            with run.step():
+                optimizer.zero_grad()
+                F.cross_entropy(forward(x), y).backward()
+                optimizer.step()
+
+    return train
+
+
+def with_dropout():
+    return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Dropout(), nn.GELU(), mlp())
+
+
+def test_a_whole_model_keeps_all_its_sites_in_one_graph(device):
+    train = model_loop(with_dropout)
+    report = gradaudit.audit(train, backend="compile", device=device, compile={"fullgraph": True})
+    report.assert_ok()
+    eager = gradaudit.audit(train, backend="eager", device=device)
+    assert report.coverage["sites"] == eager.coverage["sites"]
+    assert (report.coverage["compiled_graphs"], report.coverage["graph_breaks"]) == (1, 0)
+    assert 0 < report.sensitivity < 1e-4
+    assert not torch._inductor.config.fallback_random
+
+
+def test_a_whole_step_with_its_optimizer():
+    report = gradaudit.audit(loop(steps=3), backend="compile", device="cpu", compile=AOT)
+    report.assert_ok()
+    assert report.coverage["graph_breaks"] > 0
+    assert report.notes == []
+
+
+class Block(nn.Module):
+    def __init__(self, broken):
+        super().__init__()
+        self.fc, self.broken = nn.Linear(8, 8), broken
+
+    def forward(self, x):
+        hidden = self.fc(x)
+        if self.broken:
+            torch._dynamo.graph_break()
+        return x + hidden.tanh()
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_many_blocks_compiled_one_by_one_never_fall_back(broken):
+    blocks = []
+
+    class Spy(Block):
+        def forward(self, x):
+            self.compiled = torch.compiler.is_compiling()
+            return super().forward(x)
+
+    def each_block(run, model):
+        blocks.extend(model)
+        for index, block in enumerate(model):
+            model[index] = run.capture(block)
+        return model
+
+    train = model_loop(
+        lambda: nn.Sequential(*(Spy(broken) for _ in range(12))), each_block, steps=1
+    )
+    report = gradaudit.audit(train, backend="compile", device="cpu", compile={"backend": "eager"})
+    assert_bitwise(report)
+    assert [block.compiled for block in blocks] == [False] * 12 + [True] * 24
+    assert report.notes == []
+
+
+def test_shared_modules_checkpoints_and_probes_inside_compiled_code():
+    def prepare(run, model):
+        def forward(x):
+            both = checkpoint(model, x, use_reentrant=False) + model(x.flip(0))
+            return run.probe(both, "both")
+
+        return run.capture(forward)
+
+    settings = {"compile": {"fullgraph": True}, "probes": [{"match": ["both", "fc*"]}]}
+    report = gradaudit.audit(model_loop(mlp, prepare), backend="compile", device="cpu", **settings)
+    report.assert_ok()
+    assert {"site": "both", "kind": "grad"} not in report.coverage["one_sided"]
+
+
+def own_compile(run, model):
+    return model if run.is_reference else torch.compile(model, **AOT)
+
+
+def test_the_users_own_compile_counts_as_a_capture():
+    report = gradaudit.audit(model_loop(prepare=own_compile), device="cpu")
+    assert_bitwise(report)
+    assert report.coverage["compiled_graphs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("prepare", "backend", "reason"),
+    [
+        (lambda _, model: model, "compile", "no compiled code ran"),
+        (
+            lambda run, model: run.capture(lambda x: torch.compiler.disable(model)(x)),
+            "compile",
+            "no compiled code",
+        ),
+        (lambda _, model: torch.compile(model, **AOT), "auto", "reference run was compiled too"),
+    ],
+)
+def test_an_audit_that_compares_no_compiled_code_with_eager(prepare, backend, reason):
+    report = gradaudit.audit(model_loop(prepare=prepare), backend=backend, device="cpu")
+    assert report.verdict == "inconclusive"
+    assert reason in str(report)
+
+
+class WrongWhenTraced(nn.Module):
+    def forward(self, x):
+        return x.sin() * (2 if torch.compiler.is_compiling() else 1)
+
+
+def test_a_failure_names_the_stage_the_nodes_and_the_line():
+    train = model_loop(lambda: nn.Sequential(mlp(), WrongWhenTraced()))
+    report = gradaudit.audit(train, backend="compile", device="cpu", compile=AOT)
+    assert where(report) == (0, "1", "value")
+    (finding,) = report.findings
+    assert finding.evidence["stage"] == "dynamo"
+    assert finding.evidence["aten_nodes"] == ["aten.sin.default", "aten.mul.Tensor"]
+    assert (
+        finding.source == f"test_compile.py:{WrongWhenTraced.forward.__code__.co_firstlineno + 1}"
+    )
+
+
+def test_a_difference_that_is_not_the_compilers():
+    def prepare(run, model):
+        return run.capture(model if run.is_reference else lambda x: model(x + 1))
+
+    (finding,) = gradaudit.audit(
+        model_loop(mlp, prepare), backend="compile", device="cpu", compile=AOT
+    ).findings
+    assert finding.evidence["stage"] is None
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (lambda x: x.double(), "dtype float64 against dtype float32"),
+        (lambda x: x[None], "shape [1, 5, 4] against shape [5, 4]"),
+        (lambda x: x.detach(), "requires_grad=False against requires_grad=True"),
+        pytest.param(
+            lambda x: x.cuda(), "device cuda:0 against device cpu", marks=pytest.mark.cuda
+        ),
+    ],
+)
+def test_other_properties_are_reported_as_such(change, text):
+    def train(run):
+        model = mlp()
+        run.watch(model)
+        forward = run.capture(
+            lambda x: change(model(x)) if torch.compiler.is_compiling() else model(x)
+        )
+        with run.step():
+            forward(torch.ones(5, 8))
+
+    report = gradaudit.audit(train, backend="compile", device="cpu", compile=AOT)
+    assert text in report.findings[0].message
+
+
+def test_bad_compile_settings_are_config_errors():
+    with pytest.raises(gradaudit.ConfigError, match='did you mean "fullgraph"'):
+        gradaudit.audit(loop(), backend="compile", compile={"full_graph": True})
+    with pytest.raises(gradaudit.ConfigError, match="no_such"):
+        gradaudit.audit(loop(), backend="compile", compile={"options": {"no_such": 1}})
+
+
+def test_dump_graphs_writes_the_aten_graphs(tmp_path):
+    (tmp_path / "train.py").write_text("from test_compile import model_loop\nf = model_loop()")
+    (tmp_path / "a.yaml").write_text("train: train.py:f\ncompile: {backend: eager}\ndevice: cpu")
+    folder = tmp_path / "graphs"
+    assert main(["run", f"{tmp_path}/a.yaml", "--backend=compile", f"--dump-graphs={folder}"]) == 0
+    assert "aten.relu" in (folder / "aten1.forward.py").read_text()
+    assert "aten.threshold_backward" in (folder / "aten2.backward.py").read_text()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("backend", ["compile", "reduce-overhead"])
+def test_the_example_gpt(backend):
+    report = gradaudit.audit(train_gpt.train, backend=backend)
+    report.assert_ok()
+    assert (report.coverage["replays"] > 0) == (backend == "reduce-overhead")
+    assert report.notes == []
+
+
+@pytest.mark.cuda
+def test_the_users_own_compile_inside_a_cuda_graph():
+    def setup(parts):
+        parts.forward = parts.model if parts.run.is_reference else torch.compile(parts.model)
+
+    def train(**options):
+        return loop(
+            with_dropout,
+            lambda parameters: adam(parameters, "cuda"),
+            setup,
+            lambda parts, x, y: F.cross_entropy(parts.forward(x), y),
+            **options,
+        )
+
+    report = gradaudit.audit(train())
+    report.assert_ok()
+    assert (report.coverage["replays"], report.coverage["compiled_graphs"]) == (4, 1)
+
+    def decay(parts):
+        parts.optimizer.param_groups[0]["lr"] *= 0.5 if parts.index == 4 else 1
+
+    (finding,) = gradaudit.audit(train(before_step=decay)).findings
+    assert (finding.cause, finding.evidence["stage"]) == ("frozen_scalar", "cuda_graphs")

@@ -1,0 +1,92 @@
+"""`tolerance: auto` tells rounding from faults."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import gradaudit
+from false_alarms import Case, audit
+from loops import adam, loop, where
+
+
+def rounded_otherwise(parts, x, y, gain=1.0, size=1.0):
+    logits = parts.model(x)
+    if parts.run.is_reference:
+        return F.cross_entropy(logits, y) * size
+    if gain != 1:
+        logits.register_hook(lambda grad: grad * gain)
+    return (logits.logsumexp(1) - logits.gather(1, y[:, None])[:, 0]).mean() * size
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-12])
+def test_rounding_passes_and_a_small_scale_error_fails_at_any_size(size, device):
+    def audit_with(gain):
+        train = loop(loss=lambda *batch: rounded_otherwise(*batch, gain, size))
+        return gradaudit.audit(train, backend="eager", device=device)
+
+    right = audit_with(1)
+    right.assert_ok()
+    assert not right.bitwise
+    assert 4 * 2**-23 <= right.sensitivity < 2e-5
+    assert where(audit_with(1.0001)) == (0, "fc2.bias", "param_grad")
+
+
+def test_a_gradient_that_is_pure_noise_is_listed_as_not_checked():
+    def model():
+        return nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4))  # It cancels the bias before it.
+
+    report = gradaudit.audit(loop(model, loss=rounded_otherwise), backend="eager", device="cpu")
+    report.assert_ok()
+    (gap,) = report.coverage["not_checked"]
+    assert "noisy" in gap
+    assert "0.bias" in gap
+    assert "0.weight" not in gap
+
+
+def test_a_loop_that_does_not_repeat_itself_is_inconclusive():
+    def loss(parts, x, _):
+        unseeded = torch.Generator()
+        unseeded.seed()
+        return parts.model(x + 9 * torch.randn(x.shape, generator=unseeded)).sin().sum()
+
+    report = gradaudit.audit(loop(loss=loss), backend="eager", device="cpu")
+    assert report.verdict == "inconclusive", report
+    assert report.sensitivity >= 1
+
+
+def test_noise_keeps_probabilities_in_range_and_maxima_equal():
+    def loss(parts, x, y):
+        logits = parts.model(x) * 30
+        chance = logits.amax(1).sigmoid() if parts.run.is_reference else logits.sigmoid().amax(1)
+        return F.binary_cross_entropy(chance, torch.ones_like(chance)) + rounded_otherwise(
+            parts, x, y
+        )
+
+    report = gradaudit.audit(loop(loss=loss, steps=2), backend="eager", device="cpu")
+    report.assert_ok()
+    assert report.sensitivity < 1e-3
+
+
+@pytest.mark.cuda
+def test_a_capturable_optimizer_on_one_side_is_rounding():
+    reference = loop(optimizer=torch.optim.AdamW)
+    for optimizer in (lambda p: torch.optim.AdamW(p, capturable=True), lambda p: adam(p, "cuda")):
+        report = gradaudit.audit(loop(optimizer=optimizer), reference=reference)
+        report.assert_ok()
+        assert not report.bitwise
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("transformer", "bf16", "cpu", "adam"),
+        Case("transformer", "bf16", "cpu", error=0.05),
+        Case("mixture of experts", "fp32", "cpu", "adam", seed=1),
+        Case("mixture of experts", "fp32", "cpu", seed=1, error=1e-4),
+    ],
+    ids=str,
+)
+def test_some_cases_of_the_benchmark(case):
+    result = audit(case)
+    assert result.at_layer if case.error else result.verdict == "pass", result.text
