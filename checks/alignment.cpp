@@ -72,6 +72,16 @@ bool is_in_order(const Group& group) {
   return std::ranges::equal(group.reference, group.candidate, alike);
 }
 
+// make_graphed_callables shows a parameter's gradient twice: each call's share inside its graph,
+// and their sum outside, which is what eager shows.
+void drop_partial_sums(Group& group) {
+  const auto in_graph = [](const Record* record) { return record->graph != 0; };
+  const auto outside =
+      std::ssize(group.candidate) - std::ranges::count_if(group.candidate, in_graph);
+  if (outside > 0 && outside == std::ssize(group.reference))
+    std::erase_if(group.candidate, in_graph);
+}
+
 void pair_up(const Group& group, bool reordered, std::vector<Pair>& pairs) {
   const Records& reference = group.reference;
   const Records& candidate = group.candidate;
@@ -103,7 +113,8 @@ Alignment align(std::span<const Record> reference, std::span<const Record> candi
   for (const Record& record : candidate) groups[record.site].candidate.push_back(&record);
 
   std::vector<Pair> matched;
-  for (const auto& [site, group] : groups) {
+  for (auto& [site, group] : groups) {
+    if (site.kind == Kind::ParamGrad) drop_partial_sums(group);
     pair_up(group, reordered && (is_forward(site.kind) || site.kind == Kind::Grad), matched);
   }
   Records of_reference(reference.size());

@@ -77,8 +77,15 @@ void add_freed_memory(const Config& config, const Tape& captures, Report& report
 }
 
 void add_failure(const Config& config, const Parity& parity, Report& report) {
-  const auto& failure = parity.probed.trace->facts.failure ? parity.probed.trace->facts.failure
-                                                           : parity.bare.trace->facts.failure;
+  const auto& probed = parity.probed.trace->facts.failure;
+  const auto& bare = parity.bare.trace->facts.failure;
+  if (probed && !bare) {
+    report.obstacles.push_back(
+        {"the candidate runs without probes, but with them, " + probed->message,
+         "leave the probes out of that code with a skip rule"});
+    return;
+  }
+  const auto& failure = probed ? probed : bare;
   if (failure && !file(config, describe_failure(*failure), report) && report.summary.empty()) {
     report.summary = failure->step ? concat("the candidate stopped in step ", *failure->step)
                                    : "the candidate stopped outside a step";
@@ -129,10 +136,11 @@ Report audit(const Config& config, const Runner& runner) {
   }
   if (!report.findings.empty()) {
     report.verdict = Verdict::Fail;
+    report.obstacles.clear();
     return report;
   }
   if (report.obstacles.empty()) {
-    report.obstacles = find_obstacles(config, reference, candidate, comparison, report.sensitivity);
+    report.obstacles = find_obstacles(config, reference, candidate, comparison, report);
   }
   report.bitwise = !path && !comparison.outcomes.empty() && comparison.bitwise() &&
                    parity.bare.comparison.bitwise();
@@ -141,6 +149,7 @@ Report audit(const Config& config, const Runner& runner) {
     return report;
   }
   report.verdict = Verdict::Pass;
+  if (auto note = asked_note(candidate.facts); note && !path) report.notes.push_back(*note);
   if (auto note = causes::frozen_numbers_note(candidate.tape)) report.notes.push_back(*note);
   const char* state = report.bitwise ? "equal bit for bit" : "within tolerance";
   report.summary = concat(first_root(parity) ? "no finding but the allowed" : state, " in ",

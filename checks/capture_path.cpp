@@ -17,6 +17,13 @@ TracePtr run_variant(Runs& runs, Variant variant, const char* purpose) {
 
 }  // namespace
 
+std::optional<Finding> asked_note(const Facts& candidate) {
+  if (!candidate.asked_if_capturing) return std::nullopt;
+  return Finding{.message =
+                     "the model asks whether it is being captured, and may take another path then; "
+                     "the results agree"};
+}
+
 std::optional<CapturePath> follow_capture_path(const Config& config, Runs& runs, Parity& parity) {
   const Facts& facts = parity.probed.trace->facts;
   if (!facts.asked_if_capturing || facts.replay_steps.empty() || !first_root(parity)) return {};
@@ -25,7 +32,11 @@ std::optional<CapturePath> follow_capture_path(const Config& config, Runs& runs,
   runs.set_variant({});
   Parity paths = compare_paths(config, parity.reference, other);
   const std::optional<Root> fork = first_root(paths);
-  if (!fork || other->facts.failure) return {};
+  if (other->facts.failure) return {};
+  if (!fork) {
+    runs.set_variant(capturing);  // Its ops are still the better match for the candidate's tape.
+    return {};
+  }
   CapturePath path{.note = {.step = fork->outcome->step, .site = fork->outcome->site()}};
   path.note.message =
       "the model runs other ops while it is captured, and they agree with eager's within tolerance";

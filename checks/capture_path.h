@@ -13,6 +13,9 @@ struct CapturePath {
   double sensitivity = 0;  // Of the comparison of the two paths.
 };
 
+// For a pass that needed no more than to know that the model asked.
+std::optional<Finding> asked_note(const Facts& candidate);
+
 // If that path explains a difference, and gives the usual path's results when both run eagerly,
 // it becomes the reference in `parity` and in later runs. The graph is then again held to every
 // bit, where noise runs alone would loosen the whole audit.

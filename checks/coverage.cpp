@@ -98,11 +98,11 @@ void check_sites(const Trace& reference, const Trace& candidate, const Compariso
 }
 
 void check_graphs(const Config& config, const Trace& reference, const Trace& candidate,
-                  std::vector<Obstacle>& obstacles) {
+                  int compiled_graphs, std::vector<Obstacle>& obstacles) {
   if (candidate.facts.backend == "eager" || reference.steps.empty()) return;
   const std::vector<int>& replays = candidate.facts.replays;
   const std::string& backend = candidate.facts.backend;
-  const bool compiled = candidate.facts.compilation.graphs > 0;
+  const bool compiled = compiled_graphs > 0;
   const bool replayed = std::ranges::any_of(replays, [](int count) { return count >= 2; });
   if (total_replays(reference) > 0) {
     obstacles.push_back({"the reference run replayed a CUDA graph, so it is not eager",
@@ -198,11 +198,12 @@ double measure_sensitivity(const Comparison& comparison) {
 
 std::vector<Obstacle> find_obstacles(const Config& config, const Trace& reference,
                                      const Trace& candidate, const Comparison& comparison,
-                                     double sensitivity) {
+                                     const Report& report) {
+  const double sensitivity = report.sensitivity;
   std::vector<Obstacle> obstacles;
   check_steps(config, reference, candidate, obstacles);
   check_sites(reference, candidate, comparison, obstacles);
-  check_graphs(config, reference, candidate, obstacles);
+  check_graphs(config, reference, candidate, report.coverage.compilation.graphs, obstacles);
   if (sensitivity >= 1) {
     obstacles.push_back(
         {concat("the sensitivity is ", scientific(sensitivity),

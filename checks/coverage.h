@@ -15,9 +15,9 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
 // shown.
 double measure_sensitivity(const Comparison& comparison);
 
-// Empty if a pass would mean something.
+// Empty if a pass would mean something. `report` has its coverage and sensitivity.
 std::vector<Obstacle> find_obstacles(const Config& config, const Trace& reference,
                                      const Trace& candidate, const Comparison& comparison,
-                                     double sensitivity);
+                                     const Report& report);
 
 }  // namespace gradaudit

@@ -38,6 +38,7 @@ std::string short_name(const std::string& full) {
                        name.starts_with("reduce_kernel") || name.starts_with("multi_tensor_apply");
   if (generic && end < name.size()) {
     name.erase(0, std::min(name.find_first_not_of("<0123456789, ", end), name.size()));
+    name.resize(std::min(name.find('('), name.size()));
   } else {
     name.resize(end);
   }

@@ -44,7 +44,7 @@ void attribute_nodes(GraphMap& map) {
       module = open.empty() ? "" : open.back();
     } else if (probe.kind == Kind::Grad) {
       // A gradient reaches a module's output just before that module's backward runs.
-      assign(node, module, "backward");
+      assign(node, module, phase == "forward" ? "loss" : "backward");
       assign(node + 1, module = name, phase = "backward");
     } else if (probe.kind == Kind::FinalGrad) {
       assign(node + 1, module = "", phase = "update");

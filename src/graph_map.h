@@ -20,7 +20,7 @@ struct GraphNode {
   std::uint64_t bytes = 0;    // A kernel's dynamic shared memory, or what is copied or set.
   std::optional<Site> probe;  // Set if this is the kernel of a probe.
   std::string module;         // These two are empty where no probe tells them.
-  std::string phase;          // "forward", "backward" or "update".
+  std::string phase;          // "forward", "loss" (both ways), "backward" or "update".
 };
 
 struct GraphMap {

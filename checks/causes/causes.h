@@ -21,6 +21,7 @@ MaybeDiagnosis stale_buffer(const Scene& read);
 MaybeDiagnosis freed_buffer(const Scene& read);
 MaybeDiagnosis stream_race(const Scene& read);
 MaybeDiagnosis work_outside_aten(const Scene& read);
+MaybeDiagnosis pinned_source(const Scene& read);
 MaybeDiagnosis clobbered_memory(const Scene& read);
 
 // Of the outputs of ops of different names, or where only one run has a writer.
@@ -28,7 +29,6 @@ MaybeDiagnosis other_ops(const Scene& read);
 
 // Of the different outputs of one op, whose inputs do not explain them.
 MaybeDiagnosis frozen_setting(const Scene& written);
-MaybeDiagnosis pinned_source(const Scene& written);
 MaybeDiagnosis other_draws(const Scene& written);
 
 // Of a parameter's gradient that only one run has.

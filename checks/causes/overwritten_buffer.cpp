@@ -89,14 +89,17 @@ MaybeDiagnosis clobbered_memory(const Scene& read) {
   return {};
 }
 
-MaybeDiagnosis pinned_source(const Scene& written) {
-  const Op& copy = written.candidate.op();
-  if (copy.inputs.size() != 1 || !copy.inputs[0].on_host || written.candidate.use->on_host)
+MaybeDiagnosis pinned_source(const Scene& read) {
+  const auto arrival = read.candidate.writer();
+  if (!arrival || arrival->use->on_host || !same_window(*arrival->use, *read.candidate.use))
     return {};
+  const Op& copy = arrival->op();
   if (copy.name != "aten.copy_" && copy.name != "aten._to_copy") return {};
-  const Spot source = written.candidate.with(copy.inputs[0]);
+  if (copy.inputs.size() != 1 || !copy.inputs[0].on_host || !differ(*arrival, read.reference))
+    return {};
+  const Spot source = arrival->with(copy.inputs[0]);
   const auto filled = source.writer();
-  if (!filled || !agree(*filled, written.reference)) {
+  if (!filled || !agree(*filled, read.reference)) {
     if (!is_unrefreshed(source)) return {};
     return Diagnosis{.cause = Cause::StaleInput,
                      .certain = true,

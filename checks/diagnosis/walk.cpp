@@ -23,14 +23,14 @@ constexpr auto kOfReads = std::to_array<Rule>({
     causes::rebound_state,
     causes::stale_buffer,
     causes::freed_buffer,
+    causes::pinned_source,
     causes::overwritten_result,
     causes::rebound_argument,
     causes::work_outside_aten,
     causes::clobbered_memory,
 });
 
-constexpr auto kOfWrites =
-    std::to_array<Rule>({causes::frozen_setting, causes::pinned_source, causes::other_draws});
+constexpr auto kOfWrites = std::to_array<Rule>({causes::frozen_setting, causes::other_draws});
 
 // An op whose output is this many times further off than any input has added an error of its own.
 constexpr double kGrowth = 8;

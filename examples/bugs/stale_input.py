@@ -44,14 +44,17 @@ def forgotten_labels(run: Run, fixed: bool) -> None:
 
 @bug
 def autocast_weight_cache(run: Run, fixed: bool) -> None:
-    """A forward before the capture fills autocast's cache, so the graph casts no weights."""
+    """Training fills autocast's cache, so an evaluation that is captured then casts no weights."""
     model, optimizer = classifier(run)
 
     @run.capture
-    def step(x: torch.Tensor, y: torch.Tensor) -> None:
-        update(optimizer, cross_entropy(model(x), y))  # reported
+    @torch.no_grad()
+    def evaluate(x: torch.Tensor) -> torch.Tensor:
+        return model(x)  # reported
 
     for x, y in batches(run):
-        with run.step(), torch.autocast(run.device.type, torch.bfloat16, cache_enabled=not fixed):
-            model(x)  # For a metric.
-            step(x, y)
+        with run.step():
+            with torch.autocast(run.device.type, torch.bfloat16, cache_enabled=not fixed):
+                loss = cross_entropy(model(x), y)
+                evaluate(-x)
+            update(optimizer, loss)

@@ -4,13 +4,14 @@ Dynamo takes seconds to import, so each function imports it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from gradaudit._errors import ConfigError
+from gradaudit._patching import patched
 
 # Each probe has its own name, so code that many modules share is compiled for each of them.
 _RECOMPILES_WITH_PROBES = 4096
@@ -32,7 +33,23 @@ def settings_for_audit(*, probed: bool) -> Iterator[None]:
             stack.enter_context(
                 torch._dynamo.config.patch(dict.fromkeys(limits, _RECOMPILES_WITH_PROBES))
             )
+            stack.enter_context(_device_of_probes())
         yield
+
+
+def _device_of_probes() -> AbstractContextManager[None]:
+    """Between streams, AOTAutograd takes a node's device from its result, and probes have none."""
+    from torch._functorch._aot_autograd import streams
+
+    get_device = getattr(streams, "get_device", None)
+    if get_device is None:
+        return nullcontext()
+
+    def of_node(node: torch.fx.Node) -> Any:
+        is_probe = getattr(node.target, "namespace", None) == "gradaudit"
+        return get_device(node.args[0] if is_probe else node)
+
+    return patched(streams, "get_device", of_node)
 
 
 def aot_backend(

@@ -16,7 +16,7 @@ from gradaudit._errors import ConfigError, StopLoop
 from gradaudit._failures import describe_failure
 from gradaudit._graphs import GraphListener, Graphs
 from gradaudit._native import core
-from gradaudit._noise import Jittering
+from gradaudit._noise import Jittering, jittered_hyperparameters
 from gradaudit._run import Run
 from gradaudit._setup import Setup
 from gradaudit._stages import Staging
@@ -169,6 +169,7 @@ class Execution(GraphListener):
                     stack.enter_context(self._tape.running())
                 if plan.jitter:
                     stack.enter_context(Jittering(plan.jitter, lambda: self._steps.current))
+                    stack.enter_context(jittered_hyperparameters(plan.jitter))
                 if plan.variant.without_dropout:
                     stack.enter_context(without_dropout(self._dropouts))
                 stack.enter_context(self._graphs.watching(self.device))

@@ -24,7 +24,7 @@ class GraphNode:
     block: tuple[int, int, int] | None
     bytes: int  # A kernel's dynamic shared memory, or what is copied or set.
     module: str | None
-    phase: str | None  # "forward", "backward" or "update".
+    phase: str | None  # "forward", "loss" (both ways), "backward" or "update".
     site: str | None  # These two are set if the node is a probe.
     kind: str | None
 

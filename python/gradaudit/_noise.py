@@ -1,11 +1,20 @@
 """Jitters the results of a reference run's ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from gradaudit import _tree
 from gradaudit._native import core
 from gradaudit._ops import Call, OpMode
+
+_FLOAT32_ULP_BELOW_ONE = 2.0**-24
 
 
 class Jittering(OpMode):
@@ -31,3 +40,32 @@ class Jittering(OpMode):
             seed = hash((self._jitter.seed, step, self._calls)) % 2**63
             core.jitter(call.name, call.tensors(), outputs, seed, self._jitter.mirrored)
         return result
+
+
+@contextmanager
+def jittered_hyperparameters(jitter: core.Jitter) -> Iterator[None]:
+    """Fused and capturable optimizers hold a decay such as 0.999 in float32. That moves 1 - 0.999,
+    and with it the moment and the size of the update, by some hundred ulps."""
+    shift = _FLOAT32_ULP_BELOW_ONE * (-1 if jitter.mirrored else 1)
+    originals: list[list[tuple[dict[str, Any], dict[str, Any]]]] = []
+
+    def before(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+        groups = list(filter(_has_float32_decays, optimizer.param_groups))
+        originals.append(
+            [(group, {key: group[key] for key in ("betas", "lr")}) for group in groups]
+        )
+        for group in groups:
+            group["lr"] = group["lr"] * (1 + shift / (1 - float(max(group["betas"]))))
+            group["betas"] = tuple(beta * (1 + shift) for beta in group["betas"])
+
+    def after(_optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+        for group, values in originals.pop():
+            group.update(values)
+
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield
+
+
+def _has_float32_decays(group: dict[str, Any]) -> bool:
+    in_doubles = all(parameter.dtype == torch.float64 for parameter in group["params"])
+    return bool(group.get("betas")) and group.get("lr") is not None and not in_doubles

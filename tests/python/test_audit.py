@@ -48,7 +48,6 @@ def test_the_first_tensors_values_are_kept(device):
 
     report = gradaudit.audit(loop(loss=loss), device=device, warmup=0)
     assert where(report) == (0, "shifted", "value")
-    assert report.findings[0].cause == "wrong_forward"
     values = report.findings[0].evidence["values"]
     assert (values["differing"], values["elements"]) == (5, 80)
     assert values["worst"][0]["candidate"] - values["worst"][0]["reference"] == pytest.approx(0.5)

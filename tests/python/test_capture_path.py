@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import gradaudit
-from loops import loop
+from loops import assert_bitwise, loop
 
 
 def with_paths(usual, captured):
@@ -24,6 +24,12 @@ def test_another_path_with_the_same_result_passes_with_a_note(device):
     assert not report.bitwise
     assert 0 < report.sensitivity < 1e-4
     assert "runs other ops while it is captured" in report.notes[0].message
+
+
+def test_another_path_with_the_very_same_bits_passes_with_a_note(device):
+    report = gradaudit.audit(with_paths(lambda x: x * 2, lambda x: x + x), device=device)
+    assert_bitwise(report)
+    assert "may take another path" in report.notes[0].message
 
 
 def test_another_path_that_draws_other_masks_at_the_same_rate_passes(device):

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import gradaudit
 from false_alarms import Case, audit
-from loops import adam, loop, where
+from loops import adam, loop, mlp, where
 
 
 def rounded_otherwise(parts, x, y, gain=1.0, size=1.0):
@@ -70,9 +70,12 @@ def test_noise_keeps_probabilities_in_range_and_maxima_equal():
 
 @pytest.mark.cuda
 def test_a_capturable_optimizer_on_one_side_is_rounding():
-    reference = loop(optimizer=torch.optim.AdamW)
+    def model():
+        return nn.Sequential(nn.LayerNorm(8), mlp())  # A bias that starts at zero is all update.
+
+    reference = loop(model, torch.optim.AdamW)
     for optimizer in (lambda p: torch.optim.AdamW(p, capturable=True), lambda p: adam(p, "cuda")):
-        report = gradaudit.audit(loop(optimizer=optimizer), reference=reference)
+        report = gradaudit.audit(loop(model, optimizer), reference=reference)
         report.assert_ok()
         assert not report.bitwise
 
