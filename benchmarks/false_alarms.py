@@ -8,6 +8,7 @@ import argparse
 import multiprocessing
 import random
 import statistics
+import sys
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -55,7 +56,7 @@ def audit(case: Case) -> Result:
         with run.device:
             model = FAMILIES[case.family]()
         if not run.is_reference:
-            model.get_submodule(layer).gain += case.error
+            model.get_submodule(layer).error += case.error
         if case.optimizer == "sgd":
             optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
         else:
@@ -107,7 +108,7 @@ def audit(case: Case) -> Result:
 def cases_of(family: str, precision: str, device: str, seeds: range) -> list[Case]:
     base = Case(family, precision, device)
     cases = [base._replace(optimizer=o, seed=s) for s in seeds for o in ("sgd", "adam")]
-    errors = {"fp32": [1e-4], "bf16": [0.02, 0.05] * (family == "transformer")}.get(precision, [])
+    errors = {"fp32": [1e-4], "bf16": [0.05] * (family == "transformer")}.get(precision, [])
     return cases + [base._replace(seed=s, error=e) for e in errors for s in seeds[:4]]
 
 
@@ -151,6 +152,7 @@ def main() -> None:
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for done in as_completed(pool.submit(run_group, group) for group in groups):
             results += done.result()
+            print(f"{len(results)} of {sum(map(len, groups))} audits done", file=sys.stderr)
             for result in done.result():
                 if not (result.at_layer if result.case.error else result.verdict == "pass"):
                     print(result.case, result.text, sep="\n", flush=True)

@@ -1,7 +1,6 @@
 """Small models of four families, in each of whose layers a wrong backward can be planted."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,26 +9,16 @@ from torch.nn import functional as F
 CLASSES = 32
 
 
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
-        context.save_for_backward(gain)
-        return x.clone()
-
-    @staticmethod
-    def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grad * context.saved_tensors[0], None
-
-
 class Linear(nn.Linear):
-    """Its backward is scaled by `gain`, a tensor, so that every gain shares one compiled graph."""
+    """Its backward is too large by `error`, a tensor, so all errors share one compiled graph."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
-        self.gain = torch.ones(())
+        self.error = torch.zeros(())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _ScaleGradient.apply(super().forward(x), self.gain)
+        y = super().forward(x)
+        return y + self.error * (y - y.detach())
 
 
 class Block(nn.Module):

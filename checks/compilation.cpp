@@ -1,5 +1,6 @@
 #include "checks/compilation.h"
 
+#include <algorithm>
 #include <array>
 
 #include "src/text.h"
@@ -8,6 +9,7 @@ namespace gradaudit {
 namespace {
 
 constexpr std::size_t kNodesShown = 12;
+constexpr double kSameFault = 0.7;
 
 struct StageText {
   Stage stage;
@@ -71,7 +73,12 @@ void name_stage(const Config& config, Runs& runs, const Parity& parity, const Ro
         root.side->role == Role::Bare
             ? compare_bare(config, *parity.reference, trace, parity.noise, parity.probed.comparison)
             : compare(config, *parity.reference, trace, parity.noise);
-    return comparison.first_fault() != nullptr;
+    // A fault at the edge of its limit may fall just inside it here, and is the same fault.
+    const Outcome& fault = *root.outcome;
+    return std::ranges::any_of(comparison.outcomes, [&fault](const Outcome& other) {
+      return other.faulty() || (other.reference == fault.reference && fault.error > 0 &&
+                                other.error >= kSameFault * fault.error);
+    });
   };
   if (shows_fault(*run(root.side->role, Stage::None, "nothing"))) {
     finding.evidence["stage"] = facts.replays.empty() ? Json() : Json(kCudaGraphs.key);

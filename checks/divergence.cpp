@@ -135,7 +135,12 @@ Finding describe_divergence(const Outcome& fault, const Comparison& comparison) 
     finding.message = "the candidate has " + finding.measure + " in the reference";
   } else {
     finding.measure = "relative error " + scientific(fault.error);
-    if (fault.limit > 0) finding.measure += " against a limit of " + scientific(fault.limit);
+    if (fault.drift > 0) {
+      finding.measure += ", which changes the norm by " + scientific(fault.drift);
+      finding.evidence["norm_change"] = fault.drift;
+    }
+    if (fault.limit > 0 && fault.drift == 0)
+      finding.measure += " against a limit of " + scientific(fault.limit);
     finding.evidence["relative_error"] = number(fault.error);
     finding.evidence["limit"] = number(fault.limit);
   }

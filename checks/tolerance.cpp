@@ -56,8 +56,9 @@ bool within_noise(const Record& reference, const Record& candidate, const Wobble
   result.limit = kNoiseMargin * usual;
   const double drift = norm_change(reference.fingerprint, candidate.fingerprint) / gap.scale;
   // Equal elements round alike, so a norm may move as far as noise moves the whole tensor.
-  return usual > 0 && gap.relative() <= result.limit &&
-         drift <= std::max(kNoiseMargin * noise.norm, usual);
+  if (usual == 0 || gap.relative() > result.limit) return false;
+  if (drift > std::max(kNoiseMargin * noise.norm, usual)) result.drift = drift;
+  return result.drift == 0;
 }
 
 }  // namespace

@@ -32,6 +32,8 @@ struct Judgement {
   bool bitwise = false;
   double error = 0;  // The L2 error over the reference's L2 norm.
   double limit = 0;  // The error of that kind which the tolerance lets pass.
+  // Under `auto`, the relative change of the norm, if that alone is more than rounding explains.
+  double drift = 0;
   // Set if fingerprints could not decide, and no values were kept. `mismatch` is a best guess.
   bool needs_values = false;
 };

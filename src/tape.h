@@ -78,8 +78,9 @@ struct Event {
   enum class Type : std::uint8_t { Op, Capture, Replay };
 
   Type type = Type::Op;
-  int index = 0;             // Of the op or graph.
-  int step = 0;              // Between two steps, the later.
+  int index = 0;  // Of the op or graph.
+  int step = 0;   // Between two steps, the later.
+  bool inside_step = false;
   int replay = 0;            // From 1.
   Bindings bindings;         // At a replay,
   std::uint64_t stream = 0;  // and on which stream.

@@ -37,12 +37,12 @@ const Op& first_unshared(const Spot& writer, const Timeline& other) {
   const int step = writer.moment().step;
   const auto calls = [step](const Timeline& timeline, const Op& op) {
     return std::ranges::count_if(timeline.moments(), [&](const Moment& moment) {
-      return moment.step == step && same_call(*moment.op, op);
+      return moment.in(step) && same_call(*moment.op, op);
     });
   };
   for (const Moment& moment : std::span(writer.timeline->moments()).first(writer.at)) {
     const Op& op = *moment.op;
-    if (moment.step != step || op.in_backward || op.is_view || op.probe) continue;
+    if (!moment.in(step) || op.in_backward || op.is_view || op.probe) continue;
     if (writer.timeline->count(op.name, step) > other.count(op.name, step) &&
         calls(*writer.timeline, op) > calls(other, op) &&
         (moment.replay > 0) == writer.in_graph()) {
@@ -97,7 +97,7 @@ const Op* reader_of(const std::string& name, int step, const Timeline& timeline)
   const auto state = timeline.probe({name, Kind::State}, step, -1);
   if (!state) return nullptr;
   for (const Moment& moment : timeline.moments()) {
-    if (moment.step != step || moment.op->probe) continue;
+    if (!moment.in(step) || moment.op->probe) continue;
     const auto& inputs = moment.op->inputs;
     if (std::ranges::find(inputs, state->use->storage, &Use::storage) != inputs.end())
       return moment.op;
@@ -108,7 +108,7 @@ const Op* reader_of(const std::string& name, int step, const Timeline& timeline)
 const Bindings* bindings_at(const Timeline& timeline, int step) {
   const Bindings* bindings = nullptr;
   for (const Moment& moment : timeline.moments()) {
-    if (moment.step == step && moment.replay > 0) bindings = moment.bindings;
+    if (moment.in(step) && moment.replay > 0) bindings = moment.bindings;
   }
   return bindings;
 }

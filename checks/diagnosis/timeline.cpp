@@ -91,7 +91,7 @@ Timeline::Timeline(const Tape& tape) : tape_(tape) {
   for (const Event& event : tape.events) {
     if (event.type == Event::Type::Op) {
       const Op& op = tape.ops.at(event.index);
-      moments_.push_back({&op, event.step, 0, bindings, op.stream});
+      moments_.push_back({&op, event.step, event.inside_step, 0, bindings, op.stream});
     } else if (event.type == Event::Type::Capture) {
       captures_[event.index] = moments_.size();
     } else {
@@ -100,7 +100,7 @@ Timeline::Timeline(const Tape& tape) : tape_(tape) {
       for (const int index : graph.ops) {
         const Op& op = tape.ops.at(index);
         const std::uint64_t stream = op.stream == graph.stream ? event.stream : op.stream;
-        moments_.push_back({&op, event.step, event.replay, bindings, stream});
+        moments_.push_back({&op, event.step, event.inside_step, event.replay, bindings, stream});
       }
     }
   }
@@ -118,7 +118,7 @@ std::optional<Spot> Timeline::probe(const Site& site, int step, int occurrence) 
   std::optional<Spot> found;
   for (std::size_t at = 0; at < moments_.size(); ++at) {
     const Op& op = *moments_[at].op;
-    if (moments_[at].step != step || op.probe != site || op.inputs.empty()) continue;
+    if (!moments_[at].in(step) || op.probe != site || op.inputs.empty()) continue;
     found = Spot{this, at, op.inputs.data()};
     if (occurrence >= 0 && occurrence-- == 0) return found;
   }
@@ -126,9 +126,8 @@ std::optional<Spot> Timeline::probe(const Site& site, int step, int occurrence) 
 }
 
 int Timeline::count(const std::string& name, int step) const {
-  return static_cast<int>(std::ranges::count_if(moments_, [&](const Moment& moment) {
-    return moment.step == step && moment.op->name == name;
-  }));
+  return static_cast<int>(std::ranges::count_if(
+      moments_, [&](const Moment& moment) { return moment.in(step) && moment.op->name == name; }));
 }
 
 bool Timeline::is_graph_memory(StorageId storage) const {

@@ -14,9 +14,12 @@ namespace gradaudit {
 struct Moment {
   const Op* op = nullptr;
   int step = 0;
+  bool inside_step = false;            // Or before it.
   int replay = 0;                      // 0 for an eager op.
   const Bindings* bindings = nullptr;  // As of the latest replay; null before any.
   std::uint64_t stream = 0;            // For the main stream of a capture, that of the replay.
+
+  [[nodiscard]] bool in(int index) const { return inside_step && step == index; }
 };
 
 class Timeline;

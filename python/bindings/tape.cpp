@@ -12,6 +12,9 @@ namespace py = pybind11;
 
 namespace {
 
+// A step, and whether it has begun.
+using When = std::pair<int, bool>;
+
 void bind_ops(py::module_& module) {
   py::class_<Use>(module, "Use").def_readonly("storage", &Use::storage);
 
@@ -64,16 +67,18 @@ void bind_tape(py::module_& module) {
            [](Taper& taper, int graph, Bindings after) {
              taper.tape.graphs.at(graph).after = std::move(after);
            })
-      .def("note_op", [](Taper& taper, int op,
-                         int step) { taper.tape.events.push_back({Event::Type::Op, op, step}); })
+      .def("note_op",
+           [](Taper& taper, int op, When when) {
+             taper.tape.events.push_back({Event::Type::Op, op, when.first, when.second});
+           })
       .def("note_capture",
-           [](Taper& taper, int graph, int step) {
-             taper.tape.events.push_back({Event::Type::Capture, graph, step});
+           [](Taper& taper, int graph, When when) {
+             taper.tape.events.push_back({Event::Type::Capture, graph, when.first, when.second});
            })
       .def("note_replay",
-           [](Taper& taper, int graph, int step, int replay, Bindings now, std::uint64_t stream) {
-             taper.tape.events.push_back(
-                 {Event::Type::Replay, graph, step, replay, std::move(now), stream});
+           [](Taper& taper, int graph, When when, int replay, Bindings now, std::uint64_t stream) {
+             taper.tape.events.push_back({Event::Type::Replay, graph, when.first, when.second,
+                                          replay, std::move(now), stream});
            })
       .def("note_freed", [](Taper& taper, StorageId storage, int op,
                             int step) { taper.tape.freed.push_back({storage, op, step}); })

@@ -58,7 +58,7 @@ def aot_backend(
     """A backend that runs AOTAutograd's graphs as they are."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch import partitioners
-    from torch._functorch.aot_autograd import make_boxed_func
+    from torch._functorch._aot_autograd.utils import make_boxed_func
 
     def compiler_of(phase: str) -> Callable[..., Any]:
         def compile_graph(graph: GraphModule, _examples: Any) -> Any:

@@ -66,8 +66,7 @@ class Execution(GraphListener):
         self._watcher = Watcher(self.sites)
         self._tape = None
         if plan.tape_captures:
-            step = self._steps.upcoming
-            self._tape = TapeRecorder(plan, self.device, self._graphs, self._watcher, step)
+            self._tape = TapeRecorder(plan, self.device, self._graphs, self._watcher, self._steps)
         self._graphs.listeners += filter(None, [self, self._steps, listener, self._tape])
 
     @property

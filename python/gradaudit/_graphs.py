@@ -67,7 +67,10 @@ class Graphs:
 
     def references_held(self) -> Counter[int]:
         """How many tensors emulated graphs hold on each storage. A CUDA graph holds none."""
-        return sum((getattr(graph, "held", Counter()) for graph in self._numbers), Counter())
+        held: Counter[int] = Counter()
+        for graph in self._numbers:
+            held.update(getattr(graph, "held", ()))
+        return held
 
     @contextmanager
     def watching(self, device: torch.device) -> Iterator[None]:

@@ -36,10 +36,9 @@ class GraphInspection:
         self._graph = graph
         self._divergent = divergent
         fields = json.loads(graph.json(divergent))
-        self.nodes = [
-            GraphNode(**{key: tuple(v) if isinstance(v, list) else v for key, v in node.items()})
-            for node in fields["nodes"]
-        ]
+        for node in fields["nodes"]:
+            node.update({key: tuple(node[key]) for key in ("grid", "block") if node[key]})
+        self.nodes = [GraphNode(**node) for node in fields["nodes"]]
         self.edges: list[tuple[int, int]] = [(start, end) for start, end in fields["edges"]]
 
     def write(self, path: str | os.PathLike[str]) -> None:

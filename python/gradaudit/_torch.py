@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -128,7 +129,7 @@ def constant_when_traced(function: _Function) -> _Function:
 
 def never_compiled(function: _Function) -> _Function:
     """Dynamo leaves it alone, and is imported only when it is called."""
-    return cast(_Function, torch._disable_dynamo(function))
+    return cast(_Function, _disable_dynamo(function))
 
 
 class CompileCounts(NamedTuple):

@@ -3,6 +3,9 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
+from enum import Enum
+from functools import partial
+from types import BuiltinFunctionType, EllipsisType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -10,14 +13,23 @@ import torch
 # Deeper than any real argument; it ends the walk of a container that holds itself.
 _DEEPEST = 8
 
+# Dynamo breaks its graph when asked whether one of these is a dataclass.
+_ATOMS = (
+    int, float, complex, str, bytes, slice, range, set, frozenset, type, Enum, EllipsisType,
+    FunctionType, MethodType, BuiltinFunctionType, partial,
+    torch.dtype, torch.device, torch.nn.Module,
+)  # fmt: skip
+
 
 def children(value: Any) -> list[tuple[Any, Any]]:
     """A container's keys and items; nothing for anything else."""
+    if value is None or isinstance(value, _ATOMS):
+        return []
     if isinstance(value, (tuple, list)):
         return list(enumerate(value))
     if isinstance(value, Mapping):
         return list(value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module)):
+    if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
         return [(name, getattr(value, name, None)) for name in names]
     return []

@@ -1,5 +1,8 @@
 """Audits of torch.compile."""
 
+from dataclasses import dataclass
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +13,7 @@ import gradaudit
 import train_gpt
 from gradaudit._cli import main
 from loops import adam, assert_bitwise, batches, loop, mlp, sgd, where
+from models import STOCK, token_batches
 
 # It runs all of the compiler but Inductor, which takes most of the time.
 AOT = {"backend": "aot_eager"}
@@ -100,6 +104,47 @@ def test_shared_modules_checkpoints_and_probes_inside_compiled_code():
     report = gradaudit.audit(model_loop(mlp, prepare), backend="compile", device="cpu", **settings)
     report.assert_ok()
     assert {"site": "both", "kind": "grad"} not in report.coverage["one_sided"]
+
+
+@dataclass
+class Extras:
+    shift: torch.Tensor
+    label: str
+
+
+class Odd(nn.Module):
+    def forward(self, x, *others, extras):
+        return {"out": x + extras.shift, "nothing": None, "extras": extras}
+
+
+def test_no_argument_makes_probes_break_a_graph():
+    others = (None, 1, 0.5, "a", ..., slice(1), torch.float32, torch.device("cpu"), torch.sin, abs)
+    others += (lambda: 0, SimpleNamespace(), [None], {1: None}, torch.Size([1]), nn.Tanh(), int)
+
+    def prepare(run, model):
+        return run.capture(
+            lambda x: model[1](model[0](x), *others, extras=Extras(x[0, 0], ""))["out"]
+        )
+
+    train = model_loop(lambda: nn.Sequential(mlp(), Odd()), prepare, steps=1)
+    settings = {"compile": {"backend": "eager", "fullgraph": True}}
+    assert_bitwise(gradaudit.audit(train, backend="compile", device="cpu", **settings))
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_stock_models_stay_one_graph(name):
+    def train(run):
+        model, loss_of = STOCK[name]()
+        run.watch(model)
+        forward = run.capture(model)
+        with run.step():
+            loss_of(forward, next(token_batches("cpu"))).backward()
+
+    report = gradaudit.audit(
+        train, backend="compile", device="cpu", compile={**AOT, "fullgraph": True}
+    )
+    report.assert_ok()
+    assert report.coverage["sites"] > 150
 
 
 def own_compile(run, model):

@@ -1,7 +1,5 @@
 """Compiled code agrees with eager through context managers, nested and across graph breaks."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
@@ -20,16 +18,6 @@ class Doubling:
         self.factor = 1
 
 
-@contextmanager
-def side_stream():
-    stream, done = torch.cuda.Stream(), torch.cuda.Event()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        yield
-        done.record()
-    done.wait()
-
-
 def cases(device, doubling):
     def autocast():
         return torch.autocast(device, torch.bfloat16)
@@ -46,7 +34,6 @@ def cases(device, doubling):
         "profiler": (lambda: torch.profiler.record_function("outer"), autocast),
         "saved tensors": (lambda: saved_tensors_hooks(lambda t: t.detach(), lambda t: t), doubling),
         "no saved-tensor hooks": (lambda: disable_saved_tensors_hooks("off"), torch.enable_grad),
-        "streams": (side_stream if device == "cuda" else torch.enable_grad, autocast),
     }
 
 
@@ -58,9 +45,12 @@ def test_parity(name, broken, device):
         outer, inner = cases(device, lambda: doubling)[name]
         run.watch(model)
 
+        def head(x):  # It is compiled even if a graph break makes Dynamo give up on its caller.
+            return model.fc1(x)
+
         @run.capture
         def forward(x):
-            before = model.fc1(x)
+            before = head(x)
             with outer():
                 hidden = model.act(before)
                 with inner():
@@ -76,3 +66,31 @@ def test_parity(name, broken, device):
 
     settings = {"compile": {"backend": "aot_eager"}}
     gradaudit.audit(train, backend="compile", device=device, **settings).assert_ok()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("broken", [False, True], ids=["whole", "broken"])
+def test_streams_and_events(broken):
+    def train(run):
+        model, side, done = mlp().cuda(), torch.cuda.Stream(), torch.cuda.Event()
+        run.watch(model)
+
+        @run.capture
+        def forward(x):
+            before = model.fc1(x)
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side), torch.autocast("cuda", torch.bfloat16):
+                hidden = model.act(before)
+                if broken:
+                    torch._dynamo.graph_break()
+                inside = model.fc2(hidden)
+                done.record(side)
+            torch.cuda.current_stream().wait_event(done)
+            return before.mean() + inside.float().square().mean()
+
+        for x, _ in batches("cuda", 2):
+            with run.step():
+                model.zero_grad()
+                forward(x).backward()
+
+    gradaudit.audit(train, backend="compile", compile={"backend": "aot_eager"}).assert_ok()

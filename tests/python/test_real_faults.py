@@ -58,11 +58,11 @@ class MaximumOfRecomputed(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(16, dtype=torch.bfloat16))
+        self.fc = nn.Linear(16, 16, dtype=torch.bfloat16)
         self.act = nn.Tanh()
 
     def forward(self, x, _step):
-        return self.act(x.bfloat16() * self.weight).amax(1)
+        return self.act(self.fc(x.bfloat16())).amax(1)
 
 
 def steps(model, forward, step=torch.enable_grad):

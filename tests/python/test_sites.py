@@ -170,7 +170,9 @@ def test_a_site_of_one_run_and_an_unused_parameter_are_no_faults():
 
 
 def test_lazy_and_scripted_modules():
+    script = getattr(torch.jit, "script", lambda module: module)  # Newer releases have none.
+
     def lazy():
-        return nn.Sequential(nn.LazyLinear(6), torch.jit.script(nn.Tanh()), nn.LazyLinear(4))
+        return nn.Sequential(nn.LazyLinear(6), script(nn.Tanh()), nn.LazyLinear(4))
 
     assert_bitwise(gradaudit.audit(loop(model=lazy), device="cpu"))

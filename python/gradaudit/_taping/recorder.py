@@ -12,6 +12,7 @@ from gradaudit import _torch, _tree
 from gradaudit._graphs import GraphListener, Graphs
 from gradaudit._native import core
 from gradaudit._ops import Call, Operand, OpMode
+from gradaudit._steps import Steps
 from gradaudit._taping.lines import Lines
 from gradaudit._taping.settings import settings_of
 from gradaudit._watching.watcher import Watcher
@@ -38,13 +39,13 @@ class TapeRecorder(GraphListener):
         device: torch.device,
         graphs: Graphs,
         watcher: Watcher,
-        upcoming_step: Callable[[], int],
+        steps: Steps,
     ) -> None:
         self._first_step = plan.tape_from
         self._device = device
         self._graphs = graphs
         self._watcher = watcher
-        self._step = upcoming_step
+        self._steps = steps
         self._taper = core.Taper()
         self._lines = Lines()
         self._taped: dict[int, _Graph] = {}
@@ -80,7 +81,7 @@ class TapeRecorder(GraphListener):
         graph = _Graph(self._taper.begin_graph(self._bindings(), self._stream()))
         self._taped[number] = graph
         if self._in_window():
-            self._taper.note_capture(graph.index, self._step())
+            self._taper.note_capture(graph.index, self._when())
         mode = _Mode(lambda call: self._record(call, graph))
         mode.__enter__()
         self._capture = graph, mode
@@ -103,15 +104,18 @@ class TapeRecorder(GraphListener):
         graph.replays += 1
         if self._in_window():
             now = self._bindings()
-            self._taper.note_replay(graph.index, self._step(), graph.replays, now, self._stream())
+            self._taper.note_replay(graph.index, self._when(), graph.replays, now, self._stream())
         held = self._graphs.references_held()
         for storage, (address, op) in list(graph.borrowed.items()):
             if not self._storages[storage].is_alive_at(address, held[storage]):
                 del graph.borrowed[storage]
-                self._taper.note_freed(storage, op, self._step())
+                self._taper.note_freed(storage, op, self._steps.upcoming())
+
+    def _when(self) -> tuple[int, bool]:
+        return self._steps.upcoming(), self._steps.current is not None
 
     def _in_window(self) -> bool:
-        return self._first_step is not None and self._step() >= self._first_step
+        return self._first_step is not None and self._steps.upcoming() >= self._first_step
 
     def _stream(self) -> int:
         return core.current_stream(self._device.index) if self._device.type == "cuda" else 0
@@ -168,7 +172,7 @@ class TapeRecorder(GraphListener):
         if is_probe:
             op.set_probe(call.args[1], call.args[2])
         if graph is None:
-            self._taper.note_op(self._taper.add_op(op), self._step())
+            self._taper.note_op(self._taper.add_op(op), self._when())
         else:
             self._add_to_graph(op, graph, [t for *_, t in reads + written], [t for *_, t in made])
         return result

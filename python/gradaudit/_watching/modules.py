@@ -21,7 +21,7 @@ _OWN_FORWARD = "_gradaudit_own_forward"
 def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[], None]:
     """Returns the function that takes the wrapper off."""
     attributes = vars(module)
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
         attributes["forward"] = getattr(module, "forward", None)  # Its class only looks it up.
         declared = torch.nn.Module.forward
     else:
@@ -32,7 +32,6 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
 
     # A bound method keeps the signature. Pickle stores it as a look-up of "forward", and deepcopy
     # binds it to the copy, for which it does nothing.
-    @functools.wraps(declared)
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         probing = self is module and sites.probing
         if probing and len(args) == 1 and not kwargs:
@@ -49,6 +48,7 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
                 sites.observe_with_grad(tensor, site)
         return output
 
+    functools.update_wrapper(forward, declared)
     forward.__name__ = "forward"
     forward.__code__ = forward.__code__.replace()  # Dynamo keeps a cache for each code object.
     wrapper = attributes["forward"] = MethodType(forward, module)
