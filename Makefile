@@ -34,7 +34,7 @@ demo: install
 
 test: install
 	$(BUILD)/tests/gradaudit_tests --gtest_brief=1
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 lint: install
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

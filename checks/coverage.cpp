@@ -116,7 +116,8 @@ void check_graphs(const Config& config, const Trace& reference, const Trace& can
     obstacles.push_back({"no compiled code ran",
                          "pass the step or the model to run.capture and call it; see that nothing "
                          "disables torch.compile"});
-  } else if (!replayed && !(compiled && replays.empty() && !candidate.facts.captures)) {
+  } else if (const bool own_compile = compiled && replays.empty() && !candidate.facts.captures;
+             !replayed && !own_compile) {
     obstacles.push_back(
         {replays.empty() ? "nothing was captured, so no graph was replayed"
                          : "no graph was replayed twice in the compared steps",

@@ -42,7 +42,7 @@ void Recorder::record(const at::Tensor& tensor, const Site& site, const at::Tens
   observation.site = site;
   observation.requires_grad = tensor.requires_grad();
   if (tensor.is_cuda()) {
-    observation.device = static_cast<int>(tensor.get_device());
+    observation.device = static_cast<std::uint8_t>(tensor.get_device());
     observation.stream = current_stream(observation.device);
     observation.origin.capture = cuda::capture_id(observation.device, observation.stream);
   }

@@ -126,7 +126,7 @@ Located read_backend(const YamlValue& value) {
 // Quoted text stays text; other scalars are typed by their looks.
 nlohmann::json read_scalar(const YamlValue& value) {
   if (value.is_null()) return nullptr;
-  const std::string text = value.text().text;
+  std::string text = value.text().text;
   if (value.node().Tag() == "!") return text;
   const nlohmann::json typed = nlohmann::json::parse(lower_case(text), nullptr, false);
   return typed.is_boolean() || typed.is_number() ? typed : nlohmann::json(text);

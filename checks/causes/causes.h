@@ -32,6 +32,7 @@ MaybeDiagnosis frozen_setting(const Scene& written);
 MaybeDiagnosis other_draws(const Scene& written);
 
 // Of a parameter's gradient that only one run has.
+MaybeDiagnosis replaced_parameter(const Outcome& fault, const Timeline& candidate);
 MaybeDiagnosis dropped_grad(const Outcome& fault, const Timeline& candidate);
 MaybeDiagnosis changed_requires_grad(const Outcome& fault, const Timeline& candidate);
 MaybeDiagnosis unused_parameter(const Outcome& fault, const Timeline& reference,

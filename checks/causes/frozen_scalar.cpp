@@ -20,10 +20,13 @@ std::string fix_for(const Op& op, const Setting& setting) {
            "graph, or capture one graph for each shape";
   }
   if (op.is_random) return "capture again when this probability changes";
+  if (is_optimizer_op(op) && (setting.name.starts_with("beta") || setting.name == "weight_decay" ||
+                              setting.name == "momentum")) {
+    return "run the update outside the graph, or capture again when this changes";
+  }
   if (is_optimizer_op(op)) {
-    return "keep the learning rate in a tensor on the device and update it in place, with a fused "
-           "or capturable optimizer; for any other hyperparameter, run the update outside the "
-           "graph or capture again";
+    return "keep the learning rate in a device tensor, with fused=True; for other settings, update "
+           "outside the graph";
   }
   return "keep the number in a tensor on the device and update it in place";
 }
@@ -120,7 +123,7 @@ std::optional<Finding> frozen_numbers_note(const Tape& tape) {
     for (const Setting& setting : op.settings) {
       if (op.graph == kNoGraph || op.escaped || is_constant(setting)) continue;
       // A backward op repeats its forward's number, on its forward's line.
-      if (seen.insert(concat(op.source ? describe(*op.source) : "", setting.text)).second) {
+      if (seen.insert(describe(op.source.value_or(Source{})) + setting.text).second) {
         numbers.emplace_back(&op, &setting);
       }
     }

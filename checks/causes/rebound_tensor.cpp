@@ -65,10 +65,12 @@ MaybeDiagnosis rebound_name(const Scene& read) {
   if (spot.in_graph()) {
     // The graph reads what a name pointed at.
     const TapedGraph& graph = tape.graphs[spot.op().graph];
-    if (!name_of(storage, *now).empty() || spot.timeline->is_graph_memory(storage)) return {};
+    if (spot.timeline->is_graph_memory(storage)) return {};
     for (const Bindings* then : {&graph.before, &graph.after}) {
       const std::string name = name_of(storage, *then);
-      if (!name.empty()) return rebound(name, storage, bound_to(*now, name), tape, spot.op());
+      const StorageId current = bound_to(*now, name);
+      if (!name.empty() && current != storage)
+        return rebound(name, storage, current, tape, spot.op());
     }
     return {};
   }
@@ -134,6 +136,19 @@ MaybeDiagnosis rebound_argument(const Scene& read) {
                                          "updates its own static copy of it"),
                        .fix = "let the function refer to that tensor directly; do not pass it in",
                        .evidence = {{"op", op.name}}};
+    }
+  }
+  return {};
+}
+
+MaybeDiagnosis replaced_parameter(const Outcome& fault, const Timeline& candidate) {
+  const std::string& name = fault.site().name;
+  for (const Moment& moment : candidate.moments()) {
+    if (!moment.in(fault.step) || moment.replay == 0 || moment.op->probe) continue;
+    const StorageId old = bound_to(candidate.tape().graphs[moment.op->graph].before, name);
+    const StorageId current = bound_to(*moment.bindings, name);
+    if (current != old && std::ranges::count(moment.op->inputs, old, &Use::storage) > 0) {
+      return rebound(name, old, current, candidate.tape(), *moment.op);
     }
   }
   return {};

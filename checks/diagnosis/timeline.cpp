@@ -120,7 +120,7 @@ std::optional<Spot> Timeline::probe(const Site& site, int step, int occurrence) 
     const Op& op = *moments_[at].op;
     if (!moments_[at].in(step) || op.probe != site || op.inputs.empty()) continue;
     found = Spot{this, at, op.inputs.data()};
-    if (occurrence >= 0 && occurrence-- == 0) return found;
+    if (occurrence-- == 0) return found;
   }
   return found;
 }

@@ -131,6 +131,7 @@ MaybeDiagnosis walk_back(const Outcome& fault, int reference_occurrence, int can
   Site site = fault.site();
   if (!fault.whole()) {
     if (auto diagnosis = causes::changed_requires_grad(fault, replayed)) return diagnosis;
+    if (auto diagnosis = causes::replaced_parameter(fault, replayed)) return diagnosis;
     if (auto diagnosis = causes::dropped_grad(fault, replayed)) return diagnosis;
     if (auto diagnosis = causes::unused_parameter(fault, eager, replayed)) return diagnosis;
     site.kind = Kind::State;  // What the absence did to the parameter may still lead somewhere.

@@ -109,10 +109,7 @@ std::pair<Handles, Handles> edges_of(cudaGraph_t graph) {
   return {from, to};
 }
 
-}  // namespace
-
-GraphMap inspect(Graph opaque) {
-  auto* graph = static_cast<cudaGraph_t>(opaque);
+GraphMap map_of(cudaGraph_t graph) {
   std::size_t count = 0;
   check(cudaGraphGetNodes(graph, nullptr, &count), "count a graph's nodes");
   Handles handles(count);
@@ -148,6 +145,12 @@ GraphMap inspect(Graph opaque) {
   }
   attribute_nodes(map);
   return map;
+}
+
+}  // namespace
+
+GraphMap inspect(Graph graph) {
+  return map_of(static_cast<cudaGraph_t>(graph));
 }
 
 Graph graph_being_captured(Stream stream) {

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import gradaudit
 from gpt import GPT, Size
-from loops import adam, where
+from loops import adam, loop, where
 from models import VOCABULARY, bert, lstm, resnet, token_batches
 
 
@@ -127,6 +127,17 @@ def test_a_planted_mistake_gets_its_cause(mistake, architecture, device):
         lines, first = inspect.getsourcelines(mistake)
         line = first + next(i for i, text in enumerate(lines) if "after_forward" in text)
         assert report.findings[0].source == f"test_planted.py:{line}", report
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.5])
+def test_a_replaced_parameter_is_rebound(factor, device):
+    def replace(parts):
+        if parts.index == 4:
+            state = {name: value * factor for name, value in parts.model.state_dict().items()}
+            parts.model.load_state_dict(state, assign=True)
+
+    report = gradaudit.audit(loop(before_step=replace), device=device)
+    assert [(f.cause, f.step) for f in report.findings] == [("rebound_tensor", 4)], report
 
 
 def test_a_rate_that_moves_a_tenth_of_a_percent_is_caught_under_bf16(device):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradaudit._native import core
@@ -17,7 +18,9 @@ def settings_of(call: Call) -> list[core.Setting]:
     found = []
     for parameter, value in call.arguments():
         if call.name == "lift_fresh" and value.is_cpu and 0 < value.numel() <= _MOST_CONSTANTS:
-            found.append(_setting("data", _TOLIST(value)))  # As in torch.tensor(0.5).
+            found.append(
+                _setting("data", np.ravel(_TOLIST(value)).tolist())
+            )  # As in torch.tensor(0.5).
         elif parameter.name not in _PLACEMENT and _is_plain(value):
             found.append(_setting(parameter.name, value))
     return found
@@ -35,6 +38,8 @@ def _setting(name: str, value: Any) -> core.Setting:
         kind = core.SettingType.REAL
         # A foreach op repeats its number for each tensor.
         value = items[0] if all(item == items[0] for item in items) else items
+        if isinstance(value, float):
+            value = float(f"{value:.15g}")  # 0.1 * 0.1 reads as 0.01.
     elif all(type(item) is int for item in items):
         kind = core.SettingType.WHOLE
     else:
