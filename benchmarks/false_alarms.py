@@ -6,9 +6,11 @@ defaults, on the first step's gradients of the same eager and compiled runs.
 
 import argparse
 import multiprocessing
+import os
 import random
 import statistics
 import sys
+import tempfile
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -115,7 +117,10 @@ def cases_of(family: str, precision: str, device: str, seeds: range) -> list[Cas
 def run_group(cases: list[Case]) -> list[Result]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    return [audit(case) for case in cases]
+    # In torch 2.11, AOTAutograd's cache serves bf16 code to fp16 autocast, which rightly fails.
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        return [audit(case) for case in cases]
 
 
 def print_tables(results: list[Result]) -> None:

@@ -1,7 +1,9 @@
 #include "checks/audit.h"
 
 #include <algorithm>
+#include <limits>
 
+#include "checks/accumulation.h"
 #include "checks/capture_path.h"
 #include "checks/causes/causes.h"
 #include "checks/compilation.h"
@@ -50,7 +52,12 @@ void add_divergences(const Config& config, const Parity& parity, Runs& runs, Exp
                      Report& report) {
   for (auto root = first_root(parity); root; root = next_root(*root)) {
     Finding finding = explainer.explain(*root);
-    name_stage(config, runs, parity, *root, finding);
+    if (is_against_whole_batch(config, *parity.probed.trace)) {
+      explain_by_batches(parity, finding);
+    } else {
+      explain_by_sums(parity, explainer, finding);
+      name_stage(config, runs, parity, *root, finding);
+    }
     if (!file(config, std::move(finding), report)) {
       report.summary = summarize_fault(*root);
       break;
@@ -59,6 +66,29 @@ void add_divergences(const Config& config, const Parity& parity, Runs& runs, Exp
                                                  " on as a consequence of the allowed finding at ",
                                                  describe(root->outcome->site())));
   }
+}
+
+// Returns whether that settles what differs.
+bool add_accumulation(const Config& config, const Parity& parity, Runs& runs, Explainer& explainer,
+                      Report& report) {
+  const std::optional<Root> root = first_root(parity);
+  const bool whole_batch = is_against_whole_batch(config, *parity.probed.trace);
+  // Against its own eager run, a difference in the same step may have a sharper cause.
+  int last_step = std::numeric_limits<int>::max();
+  if (root) last_step = root->outcome->step - (whole_batch && !root->outcome->before_step ? 0 : 1);
+  if (auto finding = find_accumulation_fault(parity, last_step, explainer)) {
+    const int step = finding->step.value_or(0);
+    if (file(config, std::move(*finding), report)) {
+      report.coverage.not_checked.push_back(
+          concat("whatever differs after the allowed finding in step ", step));
+    } else {
+      report.summary = concat("the micro-batches of step ", step, " do not add up");
+    }
+    return true;
+  }
+  const auto obstacle = root && whole_batch ? dropout_obstacle(runs, *root) : std::nullopt;
+  if (obstacle) report.obstacles.push_back(*obstacle);
+  return obstacle.has_value();
 }
 
 // Freed memory is a fault even while nothing has reused it.
@@ -109,8 +139,10 @@ Report audit(const Config& config, const Runner& runner) {
   // With records missing, any difference may be an artefact.
   const std::uint64_t lost =
       std::max({parity.reference->lost, parity.probed.trace->lost, parity.bare.trace->lost});
-  const auto path = lost == 0 ? follow_capture_path(config, runs, parity) : std::nullopt;
-  Explainer explainer(runs, parity);
+  const bool same_ops = !is_against_whole_batch(config, *parity.probed.trace);
+  const auto path =
+      lost == 0 && same_ops ? follow_capture_path(config, runs, parity) : std::nullopt;
+  Explainer explainer(config, runs, parity);
   if (const auto root = first_root(parity); root && lost == 0 && may_be_rounding(config, parity)) {
     if (!explainer.is_certain(*root)) allow_for_rounding(config, runs, parity);
   }
@@ -118,7 +150,9 @@ Report audit(const Config& config, const Runner& runner) {
   const Trace& candidate = *parity.probed.trace;
   const Comparison& comparison = parity.probed.comparison;
 
+  const bool accumulates = config.check == Config::Check::Accumulation;
   Report report;
+  report.check = accumulates ? "accumulation" : "parity";
   report.backend = candidate.facts.backend;
   report.device = candidate.facts.device;
   report.coverage = measure_coverage(reference, candidate, comparison);
@@ -130,7 +164,10 @@ Report audit(const Config& config, const Runner& runner) {
     report.obstacles.push_back({concat("records were lost: the probe log had no room for ", lost),
                                 "probe fewer sites, or put less work in one step"});
   } else {
-    add_divergences(config, parity, runs, explainer, report);
+    if (!accumulates || !add_accumulation(config, parity, runs, explainer, report)) {
+      add_divergences(config, parity, runs, explainer, report);
+    }
+    if (auto note = accumulator_note(candidate)) report.notes.push_back(*note);
     add_freed_memory(config, candidate.tape, report);
     add_failure(config, parity, report);
   }
@@ -141,6 +178,9 @@ Report audit(const Config& config, const Runner& runner) {
   }
   if (report.obstacles.empty()) {
     report.obstacles = find_obstacles(config, reference, candidate, comparison, report);
+  }
+  if (accumulates && report.obstacles.empty()) {
+    if (auto obstacle = no_accumulation_obstacle(candidate)) report.obstacles.push_back(*obstacle);
   }
   report.bitwise = !path && !comparison.outcomes.empty() && comparison.bitwise() &&
                    parity.bare.comparison.bitwise();

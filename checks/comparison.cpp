@@ -56,7 +56,9 @@ class Comparer {
 
   const std::optional<Tolerance>& tolerance_of(const Site& site) {
     const auto [entry, added] = tolerances_.try_emplace(site);
-    if (added) entry->second = select(config_, site);
+    const bool is_outcome = site.kind == Kind::State || public_kind(site.kind) == Kind::FinalGrad;
+    if (added && (is_outcome || !is_against_whole_batch(config_, candidate_)))
+      entry->second = select(config_, site);
     return entry->second;
   }
 

@@ -33,6 +33,11 @@ struct Comparison {
   [[nodiscard]] bool bitwise() const;
 };
 
+// Then only final gradients and state are compared.
+inline bool is_against_whole_batch(const Config& config, const Trace& candidate) {
+  return config.check == Config::Check::Accumulation && candidate.facts.has_other_reference;
+}
+
 Comparison compare(const Config& config, const Trace& reference, const Trace& candidate,
                    const Noise& noise);
 

@@ -76,8 +76,11 @@ void name_stage(const Config& config, Runs& runs, const Parity& parity, const Ro
     // A fault at the edge of its limit may fall just inside it here, and is the same fault.
     const Outcome& fault = *root.outcome;
     return std::ranges::any_of(comparison.outcomes, [&fault](const Outcome& other) {
-      return other.faulty() || (other.reference == fault.reference && fault.error > 0 &&
-                                other.error >= kSameFault * fault.error);
+      if (other.reference == fault.reference && other.faulty()) return true;
+      // Other properties are judged without noise runs, so any rounding is a fault then.
+      if (fault.error == 0) return false;
+      return other.faulty() ||
+             (other.reference == fault.reference && other.error >= kSameFault * fault.error);
     });
   };
   if (shows_fault(*run(root.side->role, Stage::None, "nothing"))) {

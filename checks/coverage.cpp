@@ -100,6 +100,7 @@ void check_sites(const Trace& reference, const Trace& candidate, const Compariso
 void check_graphs(const Config& config, const Trace& reference, const Trace& candidate,
                   int compiled_graphs, std::vector<Obstacle>& obstacles) {
   if (candidate.facts.backend == "eager" || reference.steps.empty()) return;
+  if (config.check == Config::Check::Accumulation && !candidate.facts.captures) return;
   const std::vector<int>& replays = candidate.facts.replays;
   const std::string& backend = candidate.facts.backend;
   const bool compiled = compiled_graphs > 0;

@@ -69,6 +69,7 @@ const Tape& Explainer::tape(Role role, int step) {
 MaybeDiagnosis Explainer::diagnose(const Root& root) {
   const Outcome& fault = *root.outcome;
   const Trace& candidate = *root.side->trace;
+  if (is_against_whole_batch(config_, candidate)) return {};  // Its ops are other ones by design.
   // Taped runs are not compiled, so of a compiled loop they show only faults of its own graphs.
   const bool only_compiled =
       candidate.facts.compilation.graphs > 0 && candidate.facts.replays.empty();

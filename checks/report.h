@@ -53,6 +53,7 @@ struct Coverage {
 
 struct Report {
   Verdict verdict = Verdict::Inconclusive;
+  std::string check;
   std::string backend;
   std::string device;
   std::string summary;

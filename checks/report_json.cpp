@@ -58,6 +58,7 @@ std::string to_json(const Report& report) {
   const Json json = {{"format", kFormat},
                      {"verdict", name_of(report.verdict)},
                      {"summary", report.summary},
+                     {"check", report.check},
                      {"backend", report.backend},
                      {"device", report.device},
                      {"bitwise", report.bitwise},

@@ -53,7 +53,8 @@ std::string coverage_of(const Report& report) {
 std::string to_text(const Report& report) {
   std::string out(name_of(report.verdict));
   for (char& letter : out) letter = static_cast<char>(letter - 'a' + 'A');
-  out += concat("  eager vs ", report.backend, ": ", printable(report.summary));
+  out += concat("  ", report.check == "accumulation" ? report.check : "eager vs " + report.backend,
+                ": ", printable(report.summary));
   for (const Finding& finding : report.findings) {
     add_finding(out, finding, &finding == report.findings.data());
   }

@@ -20,6 +20,13 @@ if(NOT nlohmann_json_FOUND)
   gradaudit_headers(nlohmann_json::nlohmann_json ${json_SOURCE_DIR}/single_include)
 endif()
 
+find_package(Eigen3 QUIET NO_MODULE)
+if(NOT Eigen3_FOUND)
+  gradaudit_download(eigen https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz
+    8586084f71f9bde545ee7fa6d00288b264a2b7ac3607b974e54d13e7162c1c72)
+  gradaudit_headers(Eigen3::Eigen ${eigen_SOURCE_DIR})
+endif()
+
 find_package(xtensor QUIET)
 if(NOT xtensor_FOUND)
   gradaudit_download(xtl https://github.com/xtensor-stack/xtl/archive/refs/tags/0.7.7.tar.gz

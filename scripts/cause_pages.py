@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+_NEEDS = {"gpu_bug": " It needs a GPU.", "accumulation_bug": " It needs `check: accumulation`."}
 
 
 def page(path: Path) -> str:
@@ -21,11 +22,18 @@ def page(path: Path) -> str:
     for loop in module.body:
         if not isinstance(loop, ast.FunctionDef):
             continue
-        needs_gpu = ast.unparse(loop.decorator_list[0]) == "gpu_bug"
+        if not loop.decorator_list:
+            parts.append("\n".join(["```python", *lines[loop.lineno - 1 : loop.end_lineno], "```"]))
+            continue
+        decorator = loop.decorator_list[0]
+        needs = _NEEDS.get(ast.unparse(decorator), "")
+        if isinstance(decorator, ast.Call):
+            reference = ast.unparse(decorator.args[0])
+            needs = f"{_NEEDS['accumulation_bug']} Its `reference` is `{reference}`."
         code = [lines[loop.lineno - 1], *lines[loop.body[0].end_lineno : loop.end_lineno]]
         parts += [
             f"## `{loop.name}`",
-            f"{ast.get_docstring(loop)}{' It needs a GPU.' if needs_gpu else ''}",
+            f"{ast.get_docstring(loop)}{needs}",
             "\n".join(["```python", *code, "```"]),
         ]
     return "\n\n".join(map(str, parts)) + "\n"

@@ -60,6 +60,7 @@ struct Config {
   std::optional<int> end_step;  // Excluded.
   Determinism deterministic = Determinism::Auto;
   std::optional<Located> compile;  // Further arguments of torch.compile, as a JSON object.
+  Located grad_attribute{"grad", ""};
   Tolerance tolerance;
   std::vector<ProbeRule> probes;
   std::vector<Allowance> allow;

@@ -157,18 +157,21 @@ std::optional<Located> read_loop(const YamlValue& value) {
 
 void read(const YamlValue& root, Config& config) {
   if (root.is_null()) return;
-  constexpr auto kKeys = words("train", "reference", "check", "backend", "device", "seed", "warmup",
-                               "steps", "deterministic", "tolerance", "probes", "allow", "compile");
+  constexpr auto kKeys =
+      words("train", "reference", "check", "backend", "device", "seed", "warmup", "steps",
+            "deterministic", "tolerance", "probes", "allow", "compile", "grad_attribute");
   for (const auto& [key, value] : root.entries(kKeys)) {
     if (key == "train") config.train = read_loop(value);
     if (key == "reference") config.reference = read_loop(value);
-    if (key == "check") config.check = static_cast<Config::Check>(value.choice(words("parity")));
+    if (key == "check")
+      config.check = static_cast<Config::Check>(value.choice(words("parity", "accumulation")));
     if (key == "backend") config.backend = read_backend(value);
     if (key == "device") config.device = {lower_case(value.text().text), value.where()};
     if (key == "seed") config.seed = value.whole_number(std::numeric_limits<std::uint64_t>::max());
     if (key == "warmup") config.warmup = count(value);
     if (key == "steps") read_steps(value, config);
     if (key == "deterministic") config.deterministic = read_determinism(value);
+    if (key == "grad_attribute") config.grad_attribute = value.text();
     if (key == "compile") config.compile = read_compile(value);
     if (key == "tolerance") config.tolerance = read_tolerance(value);
     if (key == "probes") config.probes = read_list(value, read_rule);

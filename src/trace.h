@@ -46,17 +46,19 @@ struct AtenNodes {
 struct Facts {
   std::string backend;  // The one that ran: never "auto".
   std::string device;
-  bool watched = false;             // Whether anything was watched or probed.
-  std::set<std::string> names;      // Of watched things, whether or not they were ever seen.
-  std::set<std::string> results;    // The names of captured functions.
-  std::set<std::string> optimized;  // Parameters that an optimizer owns.
-  std::vector<int> replays;         // Of each graph, within the compared steps.
-  bool captures = false;            // Whether the loop called run.capture.
-  bool watched_late = false;        // Whether something was watched after a capture.
-  std::vector<std::string> limits;  // What the backend cannot see.
-  std::set<int> replay_steps;       // In which any graph was replayed.
-  bool asked_if_capturing = false;  // Whether captured code asked if it was being captured.
-  std::vector<double> dropouts;     // The probabilities that a run without dropout left out.
+  bool watched = false;               // Whether anything was watched or probed.
+  std::set<std::string> names;        // Of watched things, whether or not they were ever seen.
+  std::set<std::string> results;      // The names of captured functions.
+  std::set<std::string> optimized;    // Parameters that an optimizer owns.
+  std::vector<int> replays;           // Of each graph, within the compared steps.
+  bool captures = false;              // Whether the loop called run.capture.
+  bool watched_late = false;          // Whether something was watched after a capture.
+  std::vector<std::string> limits;    // What the backend cannot see.
+  std::set<int> replay_steps;         // In which any graph was replayed.
+  bool asked_if_capturing = false;    // Whether captured code asked if it was being captured.
+  std::vector<double> dropouts;       // The probabilities that a run without dropout left out.
+  bool has_other_reference = false;   // Whether the reference is another loop.
+  std::set<std::string> batch_norms;  // Watched modules that normalised by a batch's statistics.
   Compilation compilation;
   // Whether both runs are one loop under torch.compile, whose results should be alike in every way.
   bool compiles_same_loop = false;

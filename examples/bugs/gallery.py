@@ -8,8 +8,9 @@ report names is marked `# reported`.
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -23,6 +24,7 @@ Loop = Callable[[Run, bool], None]
 class Bug:
     loop: Loop
     needs_gpu: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # What its audit needs.
 
     def __call__(self, run: Run) -> None:
         self.loop(run, False)
@@ -33,6 +35,31 @@ class Bug:
 
 bug = Bug
 gpu_bug = partial(Bug, needs_gpu=True)
+accumulation_bug = partial(Bug, settings={"check": "accumulation"})
+
+
+def against(reference: Callable[..., None]) -> Callable[[Loop], Bug]:
+    """For a mistake that shows only against a loop that takes each batch whole."""
+    return partial(Bug, settings={"check": "accumulation", "reference": reference})
+
+
+def micro_batches(run: Run, *sizes: list[int]) -> list[list[tuple[torch.Tensor, torch.Tensor]]]:
+    """For each step, micro-batches of these sizes; by default three steps of four times 6."""
+    generator = torch.Generator().manual_seed(0)
+    steps = []
+    for rows in sizes or [[6] * 4] * 3:
+        x = torch.randn(sum(rows), 8, generator=generator).to(run.device)
+        y = torch.randint(4, (sum(rows),), generator=generator).to(run.device)
+        steps.append(list(zip(x.split(rows), y.split(rows), strict=True)))
+    return steps
+
+
+def whole_batches(run: Run, *sizes: list[int], middle: Callable[[], nn.Module] = nn.Tanh) -> None:
+    model, optimizer = classifier(run, middle())
+    for parts in micro_batches(run, *sizes):
+        x, y = map(torch.cat, zip(*parts, strict=True))
+        with run.step():
+            update(optimizer, nn.functional.cross_entropy(model(x), y))
 
 
 def classifier(run: Run, middle: nn.Module | None = None) -> tuple[nn.Module, torch.optim.SGD]:

@@ -1,14 +1,14 @@
 """Something overwrote a buffer that was still needed.
 
 The evidence is a storage that held eager's values, and had lost them to a later replay or to the
-host by the time it was read.
+host by the time it was read; or a `.grad` that is twice its last contribution.
 """
 
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from gallery import batches, bug, classifier, gpu_bug, slow_kernel, update
+from gallery import batches, bug, classifier, gpu_bug, micro_batches, slow_kernel, update
 from gradaudit import Run
 
 
@@ -100,3 +100,21 @@ def pinned_buffer(run: Run, fixed: bool) -> None:
                     torch.cuda.current_stream().synchronize()
                 staging.copy_(micro_batch)  # reported
                 step()
+
+
+@gpu_bug
+def graphed_callable_with_accumulation(run: Run, fixed: bool) -> None:
+    """`.grad` takes over a graph's buffer, which the next replay rewrites (pytorch#181723)."""
+    model, optimizer = classifier(run)
+    if not run.is_reference:
+        torch.cuda.make_graphed_callables(model, (torch.zeros(6, 8).cuda(),))
+    if fixed:
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+
+    for parts in micro_batches(run, *[[6, 6, 6]] * 2):
+        with run.step():
+            optimizer.zero_grad(set_to_none=not fixed)
+            for x, y in parts:
+                cross_entropy(model(x), y).backward()
+            optimizer.step()

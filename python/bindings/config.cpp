@@ -39,6 +39,7 @@ void bind_config(py::module_& module) {
       .def_readonly("backend", &Config::backend)
       .def_readonly("device", &Config::device)
       .def_readonly("compile", &Config::compile)
+      .def_readonly("grad_attribute", &Config::grad_attribute)
       .def_readonly("seed", &Config::seed)
       .def_readonly("warmup", &Config::warmup)
       .def_readonly("first_step", &Config::first_step)

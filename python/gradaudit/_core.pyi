@@ -40,6 +40,7 @@ class Config:
     backend: Located
     device: Located
     compile: Located | None
+    grad_attribute: Located
     seed: int
     warmup: int
     first_step: int
@@ -99,6 +100,8 @@ class Facts:
     replay_steps: set[int]
     asked_if_capturing: bool
     dropouts: list[float]
+    has_other_reference: bool
+    batch_norms: set[str]
     compilation: Compilation
     compiles_same_loop: bool
     failure: Failure | None

@@ -63,7 +63,7 @@ class Execution(GraphListener):
 
         self._tracer = core.Tracer(setup.config, plan)
         self.sites = Sites(self._tracer, bare=self._is_bare)
-        self._watcher = Watcher(self.sites)
+        self._watcher = Watcher(self.sites, setup.config.grad_attribute.text)
         self._tape = None
         if plan.tape_captures:
             self._tape = TapeRecorder(plan, self.device, self._graphs, self._watcher, self._steps)
@@ -140,10 +140,14 @@ class Execution(GraphListener):
         self._graphs.pretending = False
         _wait_for_gpu()
         if self._steps.is_compared or self._plan.tape_from is not None:
+            self._watcher.note_batch_norms()
             self._watcher.observe_surviving_grads()
             self._watcher.observe_state()
         if self._steps.is_compared:
             self._tracer.end_step()
+            if not (self.is_reference or self._watcher.gradients.found):
+                setting = self._setup.config.grad_attribute
+                raise ConfigError(f"{setting.where}: no watched parameter has {setting.text!r}")
         if self._tape:
             self._tape.collect()
         self._steps.end()
@@ -209,8 +213,10 @@ class Execution(GraphListener):
         facts.dropouts = self._dropouts
         counts = zip(_torch.compile_counts(), self._graphs.compiled_before, strict=True)
         facts.compilation = core.Compilation(*(now - before for now, before in counts))
-        is_same_loop = self._setup.reference is self._setup.train
+        is_same_loop = self._setup.reference == self._setup.train
         facts.compiles_same_loop = is_same_loop and isinstance(self._backend, CompileBackend)
+        facts.has_other_reference = not is_same_loop
+        facts.batch_norms = self._watcher.batch_norms
         facts.captures = self._has_captured
         self._staging.add_nodes_to(facts)
         facts.limits = self._backend.limits()

@@ -99,6 +99,16 @@ def running_node() -> tuple[str, int] | None:
     return None if node is None else (node.name(), node._sequence_nr())
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it when the backward that is running has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def uses_batch_statistics(module: torch.nn.Module) -> bool:
+    is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+    return is_batch_norm and (module.training or module.running_mean is None)
+
+
 def newest_node_number() -> int:
     """An op's autograd node is made before the op reaches a dispatch mode."""
     return torch._C._autograd._get_sequence_nr() - 1

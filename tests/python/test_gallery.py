@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import runpy
+from functools import partial
 
 import pytest
 
@@ -22,7 +23,7 @@ BUGS = [
 
 @pytest.mark.parametrize(("cause", "bug", "device"), BUGS)
 def test_the_bug_gets_its_cause_and_line(cause, bug, device):
-    report = gradaudit.audit(bug, device=device)
+    report = gradaudit.audit(bug, device=device, **bug.settings)
     assert [finding.cause for finding in report.findings] == [cause], report
     lines, first = inspect.getsourcelines(bug.loop)
     for number, line in enumerate(lines, first):
@@ -32,7 +33,10 @@ def test_the_bug_gets_its_cause_and_line(cause, bug, device):
 
 @pytest.mark.parametrize(("cause", "bug", "device"), BUGS)
 def test_the_twin_passes(cause, bug, device):
-    gradaudit.audit(bug.fixed, device=device).assert_ok()
+    settings = dict(bug.settings)
+    if "reference" in settings and "fixed" in inspect.signature(settings["reference"]).parameters:
+        settings["reference"] = partial(settings["reference"], fixed=True)
+    gradaudit.audit(bug.fixed, device=device, **settings).assert_ok()
 
 
 def test_the_docs_pages_are_the_gallerys():

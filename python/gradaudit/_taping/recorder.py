@@ -15,6 +15,7 @@ from gradaudit._ops import Call, Operand, OpMode
 from gradaudit._steps import Steps
 from gradaudit._taping.lines import Lines
 from gradaudit._taping.settings import settings_of
+from gradaudit._watching.sites import Kind
 from gradaudit._watching.watcher import Watcher
 
 
@@ -94,8 +95,8 @@ class TapeRecorder(GraphListener):
         self._taper.end_graph(graph.index, self._bindings())
         if self._first_step is not None:
             for name, tensor in self._watcher.bound_tensors():
-                if name.endswith(".grad") and (storage := self._storage_id(tensor)):
-                    self._finalizers.append(weakref.finalize(tensor, self._note_release, storage))
+                if name.endswith(".grad"):
+                    self._await_release(tensor)
 
     def replaying(self, number: int) -> None:
         graph = self._taped.get(number)
@@ -129,6 +130,10 @@ class TapeRecorder(GraphListener):
     def _bindings(self) -> core.Bindings:
         bound = ((name, self._storage_id(tensor)) for name, tensor in self._watcher.bound_tensors())
         return core.Bindings({name: where for name, where in bound if where}, self._watcher.flags())
+
+    def _await_release(self, gradient: torch.Tensor) -> None:
+        if storage := self._storage_id(gradient):
+            self._finalizers.append(weakref.finalize(gradient, self._note_release, storage))
 
     def _note_release(self, storage: int) -> None:
         if line := self._lines.here():
@@ -171,6 +176,8 @@ class TapeRecorder(GraphListener):
         op.in_hook, op.in_backward = place.in_hook, place.in_backward
         if is_probe:
             op.set_probe(call.args[1], call.args[2])
+            if call.args[2] == Kind.ACCUMULATED_GRAD:
+                self._await_release(call.args[0])
         if graph is None:
             self._taper.note_op(self._taper.add_op(op), self._when())
         else:

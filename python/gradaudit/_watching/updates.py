@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from gradaudit import _torch
+from gradaudit._watching.gradients import Gradients
 from gradaudit._watching.sites import Kind, Sites
 
 
@@ -20,8 +21,11 @@ def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 class Updates:
     """Follows every optimizer that steps, watched or not, for the parameters that have names."""
 
-    def __init__(self, sites: Sites, name_of: Callable[[torch.Tensor], str | None]) -> None:
+    def __init__(
+        self, sites: Sites, gradients: Gradients, name_of: Callable[[torch.Tensor], str | None]
+    ) -> None:
         self._sites = sites
+        self._gradients = gradients
         self._name_of = name_of
         self._hooks: dict[Optimizer, tuple[RemovableHandle, RemovableHandle]] = {}
         self._depths: dict[Optimizer, int] = {}
@@ -88,7 +92,7 @@ class Updates:
         skipped = getattr(optimizer, "found_inf", None)
         inverse = scale.double().reciprocal().float() if isinstance(scale, torch.Tensor) else None
         for parameter in parameters_of(optimizer):
-            name, grad = self._name_of(parameter), parameter.grad
+            name, grad = self._name_of(parameter), self._gradients.of(parameter)
             if name is None or grad is None or not self._sites.selects(name, Kind.FINAL_GRAD):
                 continue
             if inverse is not None:

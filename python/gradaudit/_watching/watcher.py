@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradaudit import _torch, _tree
 from gradaudit._captured import original
 from gradaudit._errors import ConfigError
+from gradaudit._watching.gradients import Gradients
 from gradaudit._watching.modules import wrap_forward
 from gradaudit._watching.sites import Kind, Sites
 from gradaudit._watching.updates import Updates, parameters_of
@@ -22,8 +23,10 @@ def _dotted(prefix: str, name: str) -> str:
 
 
 class Watcher:
-    def __init__(self, sites: Sites) -> None:
+    def __init__(self, sites: Sites, grad_attribute: str) -> None:
         self._sites = sites
+        self.gradients = Gradients(grad_attribute, sites)
+        self.batch_norms: set[str] = set()
         self._roots: list[Any] = []
         self._modules: dict[int, tuple[str, str, torch.nn.Module]] = {}  # Name and tensors' prefix.
         self._tensors: dict[str, torch.Tensor] = {}
@@ -31,7 +34,7 @@ class Watcher:
         self._stateful: dict[str, Any] = {}
         self._unwraps: list[Callable[[], None]] = []
         self._leaf_names: Any = WeakIdKeyDictionary()
-        self._updates = Updates(sites, self._leaf_names.get)
+        self._updates = Updates(sites, self.gradients, self._leaf_names.get)
         self._unnamed_tensors = 0
         self.names: set[str] = set()
 
@@ -84,14 +87,20 @@ class Watcher:
         for name, leaf in self._leaves(with_unnamed=with_unnamed):
             self._leaf_names[leaf] = name
             self.names.add(name)
-            self._sites.hook_leaf(leaf, name, Kind.PARAM_GRAD)
-            self._sites.hook_leaf(leaf, name, Kind.ACCUMULATED_GRAD)
+            self.gradients.hook(leaf, name)
         self._updates.refresh()
 
     def observe_surviving_grads(self) -> None:
         for name, leaf in self._leaves(with_unnamed=True):
-            if not torch.nn.parameter.is_lazy(leaf) and leaf.grad is not None:
-                self._sites.observe(leaf.grad, name, Kind.SURVIVING_GRAD)
+            gradient = None if torch.nn.parameter.is_lazy(leaf) else self.gradients.of(leaf)
+            if gradient is not None:
+                self._sites.observe(gradient, name, Kind.SURVIVING_GRAD)
+
+    def note_batch_norms(self) -> None:
+        modules = self._modules.values()
+        self.batch_norms.update(
+            n for n, _, module in modules if _torch.uses_batch_statistics(module)
+        )
 
     def observe_state(self) -> None:
         seen: set[str] = set()
@@ -131,6 +140,7 @@ class Watcher:
 
     def close(self) -> None:
         self._updates.close()
+        self.gradients.close()
         for unwrap in reversed(self._unwraps):
             unwrap()
         self._unwraps.clear()

@@ -1,0 +1,33 @@
+// The accumulation check, and its part in a parity audit. docs/accumulation.md gives the method.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "checks/explainer.h"
+#include "checks/parity.h"
+#include "checks/report.h"
+
+namespace gradaudit {
+
+// The first fault of accumulation up to a step, in the candidate or against a whole-batch
+// reference.
+std::optional<Finding> find_accumulation_fault(const Parity& parity, int last_step,
+                                               Explainer& explainer);
+
+// For a parameter's gradient that differs in a parity audit: if the candidate's is not the sum of
+// its contributions and the reference's is, adds the weights, and the cause if it has none yet.
+void explain_by_sums(const Parity& parity, Explainer& explainer, Finding& finding);
+
+// For gradients that differ from the whole batch's at any weights. Dropout makes the two
+// incomparable; a layer that mixes a batch's samples is a cause.
+std::optional<Obstacle> dropout_obstacle(Runs& runs, const Root& root);
+void explain_by_batches(const Parity& parity, Finding& finding);
+
+// If no step had two micro-batches that could be checked.
+std::optional<Obstacle> no_accumulation_obstacle(const Trace& candidate);
+
+// If gradients are summed in a 16-bit type.
+std::optional<Finding> accumulator_note(const Trace& candidate);
+
+}  // namespace gradaudit

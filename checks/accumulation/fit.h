@@ -1,0 +1,27 @@
+// Writes gradients as weighted sums of others, by least squares over their sketches.
+#pragma once
+
+#include <vector>
+
+#include "src/record.h"
+
+namespace gradaudit {
+
+// One parameter's equation: target = sum of weight[i] * terms[i]. A null term is zero.
+struct Equation {
+  const Record* target = nullptr;
+  std::vector<const Record*> terms;
+};
+
+struct Fit {
+  std::vector<double> weights;
+  std::vector<double> errors;   // Standard errors.
+  std::vector<bool> ambiguous;  // Other weights would do as well, as when micro-batches repeat.
+  double residual = 0;          // What a typical parameter leaves unexplained, over its norm.
+};
+
+// All equations share the weights. Where the data cannot tell, they stay in the proportions of
+// `expected`, which has an entry for each term.
+Fit fit_weights(const std::vector<Equation>& equations, const std::vector<double>& expected);
+
+}  // namespace gradaudit
