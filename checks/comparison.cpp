@@ -89,7 +89,9 @@ class Comparer {
       if (counts(outcome)) result_.outcomes.push_back(outcome);
     }
     if (is_bare()) return;
-    for (const Record* record : alignment.surplus) result_.one_sided.insert(record->site);
+    for (const Record* record : alignment.surplus) {
+      if (tolerance_of(record->site)) result_.one_sided.insert(record->site);
+    }
   }
 
   void gather_evidence(const std::vector<Outcome>& outcomes) {

@@ -203,6 +203,30 @@ def test_main_grad(gather, device):
         gradaudit.audit(mlp_loop(3), **settings)
 
 
+@pytest.mark.parametrize("backend", ["auto", "compile"])
+@pytest.mark.parametrize("divisor", [12, 4])
+def test_under_a_backend(backend, divisor, device):
+    def train(run):
+        model = mlp().to(run.device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run.watch(model, optimizer)
+        backward = run.capture(lambda x: (F.softplus(model(x)).sum() / divisor).backward())
+        for x in torch.randn(3, 12, 8, device=run.device):
+            with run.step():
+                optimizer.zero_grad(set_to_none=False)
+                for part in x.chunk(3):
+                    backward(part)
+                optimizer.step()
+
+    settings = {"check": "accumulation", "device": device, "compile": {"backend": "aot_eager"}}
+    report = gradaudit.audit(train, reference=mlp_loop(1), backend=backend, **settings)
+    if divisor == 12:
+        report.assert_ok()
+        assert report.coverage["one_sided"] == []
+    else:
+        assert_weights(report, "grad_scaled", [3] * 3, bf16=False)
+
+
 def test_the_sample_config(capsys):
     assert main(["run", str(ROOT / "configs/accumulation.yaml")]) == 1
     assert "0.70 x micro-batch 0 + 1.58 x micro-batch 1" in capsys.readouterr().out

@@ -35,7 +35,8 @@ class ReplayBackend(GraphBackend):
             return graph, call()
 
     def limits(self) -> list[str]:
-        return ["the replay backend sees neither streams nor kernels outside ATen"]
+        limit = "the replay backend sees neither streams nor kernels outside ATen"
+        return [limit] if self.graphs.count else []
 
 
 class _EmulatedGraph:
