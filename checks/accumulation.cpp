@@ -85,7 +85,7 @@ std::optional<std::string> mixing_module(const Step& whole, const Step& split, c
                     std::fabs(other->second.largest / one->second.largest - 1));
   };
   for (const Record& record : whole.records) {
-    const std::string name(base_name(record.site));
+    std::string name(base_name(record.site));
     if (record.site.kind != Kind::Value) continue;
     if (facts.batch_norms.contains(name) ||
         (gap({name, Kind::Input}) < slack / 8 && gap(record.site) > slack)) {
