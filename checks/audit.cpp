@@ -153,6 +153,8 @@ Report audit(const Config& config, const Runner& runner) {
   const bool accumulates = config.check == Config::Check::Accumulation;
   Report report;
   report.check = accumulates ? "accumulation" : "parity";
+  report.title = accumulates ? report.check : "eager vs " + candidate.facts.backend;
+  report.grid = make_grid({&comparison, &parity.bare.comparison});
   report.backend = candidate.facts.backend;
   report.device = candidate.facts.device;
   report.coverage = measure_coverage(reference, candidate, comparison);

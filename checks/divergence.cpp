@@ -8,6 +8,12 @@
 namespace gradaudit {
 namespace {
 
+Json numbers(const std::vector<double>& values) {
+  Json list = Json::array();
+  for (const double value : values) list.push_back(number(value));
+  return list;
+}
+
 Json record_json(const Record* record) {
   if (record == nullptr) return nullptr;
   const Fingerprint& fingerprint = record->fingerprint;
@@ -176,19 +182,21 @@ void add_error_map(Finding& finding, const ErrorMap& map) {
   Json axes = Json::array();
   std::vector<std::string> spread;
   for (const AxisError& axis : map.axes) {
-    Json error = Json::array();
-    for (const double norm : axis.error) error.push_back(number(norm));
     axes.push_back({{"size", axis.size},
                     {"affected", axis.affected},
                     {"first", axis.first},
                     {"last", axis.last},
                     {"bin", axis.bin},
-                    {"error", error}});
+                    {"error", numbers(axis.error)}});
     if (axis.affected < axis.size) spread.push_back(describe_axis(axis, axes.size() - 1));
   }
   finding.evidence["values"] = {
       {"elements", map.elements}, {"differing", map.differing}, {"worst", worst}, {"axes", axes}};
   if (map.worst.empty()) return;
+  Json tiles = Json::array();
+  for (const std::vector<double>& row : map.tiles.error) tiles.push_back(numbers(row));
+  finding.evidence["values"]["tiles"] = {
+      {"rows", map.tiles.rows}, {"columns", map.tiles.columns}, {"error", tiles}};
 
   const ElementError& first = map.worst.front();
   finding.details.push_back(

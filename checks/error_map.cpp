@@ -20,9 +20,15 @@ namespace {
 
 constexpr std::size_t kWorstKept = 5;
 constexpr std::int64_t kMostBins = 64;
+constexpr std::int64_t kMostTileRows = 16;
+constexpr std::int64_t kMostTileColumns = 32;
 
 // Stands for a difference that has no size, or whose square is too small for a float.
 constexpr float kTrace = 1e-30F;
+
+std::int64_t parts(std::int64_t whole, std::int64_t part) {
+  return (whole + part - 1) / part;
+}
 
 Shape unravel(std::size_t flat, const Shape& shape) {
   Shape index(shape.size());
@@ -43,8 +49,8 @@ AxisError along_axis(const std::vector<float>& squares, double unit, const Shape
 
   AxisError result;
   result.size = shape[axis];
-  result.bin = (result.size + kMostBins - 1) / kMostBins;
-  result.error.resize((result.size + result.bin - 1) / result.bin);
+  result.bin = parts(result.size, kMostBins);
+  result.error.resize(parts(result.size, result.bin));
   for (std::int64_t i = 0; i < result.size; ++i) {
     if (sums(i) == 0) continue;
     if (result.affected++ == 0) result.first = i;
@@ -53,6 +59,12 @@ AxisError along_axis(const std::vector<float>& squares, double unit, const Shape
   }
   for (double& error : result.error) error = std::sqrt(error) * unit;
   return result;
+}
+
+ErrorTiles empty_tiles(std::int64_t rows, std::int64_t columns) {
+  ErrorTiles tiles{parts(rows, kMostTileRows), parts(columns, kMostTileColumns)};
+  tiles.error.assign(parts(rows, tiles.rows), std::vector<double>(parts(columns, tiles.columns)));
+  return tiles;
 }
 
 }  // namespace
@@ -80,11 +92,18 @@ ErrorMap map_errors(const Record& reference, const Record& candidate) {
   if (map.differing == 0) return map;
 
   std::vector<float> squares(map.elements);
+  const std::int64_t width = shape.empty() ? 1 : shape.back();
+  map.tiles = empty_tiles(map.elements / width, width);
   for_each_scalar(reference, candidate, [&](std::size_t index, double left, double right) {
     if (same_value(left, right)) return;
     const double scaled = std::isfinite(right - left) ? (right - left) / unit : 0;
     squares[index] = std::max(static_cast<float>(scaled * scaled), kTrace);
+    map.tiles.error[index / width / map.tiles.rows][index % width / map.tiles.columns] +=
+        std::isfinite(right - left) ? squares[index] : INFINITY;
   });
+  for (std::vector<double>& row : map.tiles.error) {
+    for (double& error : row) error = std::isfinite(error) ? std::sqrt(error) * unit : INFINITY;
+  }
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     map.axes.push_back(along_axis(squares, unit, shape, axis));
   }

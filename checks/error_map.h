@@ -23,12 +23,20 @@ struct AxisError {
   std::vector<double> error;  // L2 norms of the finite differences.
 };
 
+// A tensor seen as a matrix whose columns are its last axis, cut into tiles.
+struct ErrorTiles {
+  std::int64_t rows = 1;  // Per tile.
+  std::int64_t columns = 1;
+  std::vector<std::vector<double>> error;  // L2 norms; infinite if a NaN or infinity differs.
+};
+
 // A complex or packed tensor gets one more axis, for the two halves of each element.
 struct ErrorMap {
   std::int64_t elements = 0;
   std::int64_t differing = 0;
   std::vector<ElementError> worst;  // The largest differences first.
   std::vector<AxisError> axes;
+  ErrorTiles tiles;
 };
 
 // The records have values, and the same shape and dtype.

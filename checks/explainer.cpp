@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checks/causes/causes.h"
+#include "checks/diagnosis/op_diff.h"
 #include "checks/diagnosis/walk.h"
 #include "checks/divergence.h"
 #include "checks/values.h"
@@ -129,6 +130,11 @@ Finding Explainer::explain(const Root& root) {
   }
 
   MaybeDiagnosis diagnosis = diagnose(root);
+  if (diagnosis && diagnosis->source) {
+    finding.evidence["op_diff"] =
+        diff_ops(tape(Role::Reference, fault.step), tape(root.side->role, fault.step), fault.step,
+                 *diagnosis->source);
+  }
   if (!(diagnosis && diagnosis->cause) && !fault.before_step) {
     // Freed memory may be anybody's, so it explains any difference that follows.
     const Tape& captures = parity_.probed.trace->tape;

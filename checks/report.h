@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "checks/grid.h"
 #include "src/cause.h"
 #include "src/trace.h"
 
@@ -53,6 +54,7 @@ struct Coverage {
 
 struct Report {
   Verdict verdict = Verdict::Inconclusive;
+  std::string title;  // "eager vs cuda_graph"
   std::string check;
   std::string backend;
   std::string device;
@@ -63,12 +65,17 @@ struct Report {
   std::vector<Finding> notes;
   std::vector<Obstacle> obstacles;
   Coverage coverage;
+  Grid grid;
 };
 
 std::string_view name_of(Verdict verdict);
 
 // JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf".
 Json number(double value);
+
+// The first line of the text report after the verdict, and the labelled lines below it.
+std::string headline(const Report& report);
+std::vector<Detail> lines_of(const Report& report);
 
 std::string to_json(const Report& report);
 std::string to_text(const Report& report);

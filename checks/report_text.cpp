@@ -8,9 +8,10 @@ namespace {
 
 constexpr int kLabelWidth = 8;
 
-void add_line(std::string& out, std::string_view label, const std::string& text) {
-  if (text.empty()) return;
-  out += concat("\n  ", std::left, std::setw(kLabelWidth), label, printable(text));
+using Lines = std::vector<Detail>;
+
+void add_line(Lines& out, std::string label, const std::string& text) {
+  if (!text.empty()) out.push_back({std::move(label), printable(text)});
 }
 
 std::string place_of(const Finding& finding) {
@@ -25,7 +26,7 @@ std::string account_of(const Finding& finding) {
   return finding.cause ? concat(name_of(*finding.cause), ": ", finding.message) : finding.message;
 }
 
-void add_finding(std::string& out, const Finding& finding, bool first) {
+void add_finding(Lines& out, const Finding& finding, bool first) {
   add_line(out, first ? "first" : "also", place_of(finding));
   add_line(out, "cause", account_of(finding));
   if (const auto& source = finding.source) {
@@ -44,17 +45,18 @@ std::string coverage_of(const Report& report) {
                    counted(compilation.graph_breaks, "graph break"), ", ",
                    counted(compilation.skipped_cuda_graphs, "skipped CUDA graph"));
   }
-  if (report.sensitivity > 0) text += "; sensitivity " + scientific(report.sensitivity);
-  return text;
+  if (report.sensitivity > 0) return text + "; sensitivity " + scientific(report.sensitivity);
+  return report.obstacles.empty() ? text + "; sensitivity 0" : text;
 }
 
 }  // namespace
 
-std::string to_text(const Report& report) {
-  std::string out(name_of(report.verdict));
-  for (char& letter : out) letter = static_cast<char>(letter - 'a' + 'A');
-  out += concat("  ", report.check == "accumulation" ? report.check : "eager vs " + report.backend,
-                ": ", printable(report.summary));
+std::string headline(const Report& report) {
+  return printable(concat(report.title, ": ", report.summary));
+}
+
+std::vector<Detail> lines_of(const Report& report) {
+  Lines out;
   for (const Finding& finding : report.findings) {
     add_finding(out, finding, &finding == report.findings.data());
   }
@@ -68,6 +70,16 @@ std::string to_text(const Report& report) {
   }
   add_line(out, "covered", coverage_of(report));
   for (const std::string& gap : report.coverage.not_checked) add_line(out, "unseen", gap);
+  return out;
+}
+
+std::string to_text(const Report& report) {
+  std::string out(name_of(report.verdict));
+  for (char& letter : out) letter = static_cast<char>(letter - 'a' + 'A');
+  out += "  " + headline(report);
+  for (const Detail& line : lines_of(report)) {
+    out += concat("\n  ", std::left, std::setw(kLabelWidth), line.label, line.text);
+  }
   return out;
 }
 

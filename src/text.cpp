@@ -1,6 +1,8 @@
 #include "src/text.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <iomanip>
 #include <numeric>
 
@@ -26,6 +28,23 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
     }
   }
   return row.back();
+}
+
+// Its code and its length in bytes; the first byte and 0 if the text does not start with UTF-8.
+std::pair<unsigned, std::size_t> first_character(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  const auto length = static_cast<std::size_t>(std::countl_one(lead));
+  if (length == 0) return {lead, 1};
+  if (length == 1 || length > 4 || length > text.size()) return {lead, 0};
+  unsigned code = lead & (0x7FU >> length);
+  for (const char next : text.substr(1, length - 1)) {
+    if ((static_cast<unsigned char>(next) & 0xC0U) != 0x80U) return {lead, 0};
+    code = code << 6U | (static_cast<unsigned char>(next) & 0x3FU);
+  }
+  constexpr std::array<unsigned, 3> kSmallest{0x80, 0x800, 0x10000};
+  const bool is_surrogate = code >= 0xD800 && code < 0xE000;
+  if (code < kSmallest.at(length - 2) || is_surrogate || code > 0x10FFFF) return {lead, 0};
+  return {code, length};
 }
 
 }  // namespace
@@ -61,17 +80,20 @@ std::string lower_case(std::string_view text) {
 
 std::string printable(std::string_view text) {
   std::string shown;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    // In UTF-8, the controls U+0080 to U+009F are 0xC2 and their own number.
-    const bool wide_control =
-        byte == 0xC2 && i + 1 < text.size() && static_cast<unsigned char>(text[i + 1]) < 0xA0;
-    if (byte < 0x20 || byte == 0x7F || wide_control) {
-      const unsigned code = wide_control ? static_cast<unsigned char>(text[++i]) : byte;
+  while (!text.empty()) {
+    const auto [code, length] = first_character(text);
+    const bool is_control = code < 0x20 || (code >= 0x7F && code < 0xA0);
+    // Line separators, and the marks that reorder what follows them.
+    const bool steers = (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069) ||
+                        code == 0xFFFE || code == 0xFFFF;
+    if (length == 0 || is_control) {
       shown += concat("\\x", std::hex, std::setw(2), std::setfill('0'), code);
+    } else if (steers) {
+      shown += concat("\\u", std::hex, code);
     } else {
-      shown += text[i];
+      shown += text.substr(0, length);
     }
+    text.remove_prefix(std::max<std::size_t>(length, 1));
   }
   return shown;
 }

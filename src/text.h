@@ -45,7 +45,8 @@ std::string bracketed(std::span<const std::int64_t> numbers);
 std::string in_quotes(std::string_view text);
 std::string lower_case(std::string_view text);
 
-// Spells out control characters, so that users' text cannot steer a terminal.
+// Spells out control characters and bytes that are not UTF-8, so that users' text cannot steer a
+// terminal.
 std::string printable(std::string_view text);
 
 // The word that takes the fewest edits to reach, unless even that is no likely slip.

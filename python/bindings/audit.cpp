@@ -137,10 +137,6 @@ void bind_audit(py::module_& module) {
       .def("end_step", [](OpenTracer& tracer) { tracer->end_step(); })
       .def("close", &OpenTracer::close);
 
-  py::class_<Report>(module, "Report")
-      .def("json", [](const Report& report) { return to_json(report); })
-      .def("text", [](const Report& report) { return to_text(report); });
-
   module.def("audit", [](const Config& config, const py::function& run) {
     return audit(config, [&run](const RunPlan& plan) {
       const py::object trace = run(py::cast(plan, py::return_value_policy::copy));

@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from gradaudit._errors import ConfigError
 from gradaudit._execution import Execution, Progress, execute
 from gradaudit._files import write_text
@@ -61,6 +63,7 @@ def run_audit(
         setup = prepare(config, settings, stack)
         for loop in (setup.train, setup.reference):
             _require_loop(loop)
+        stack.callback(torch.compiler.reset)  # What it compiles has probes, and our settings.
         try:
             return _audit(setup, progress, dump_folder)
         except RuntimeError as error:
@@ -84,7 +87,7 @@ def _audit(setup: Setup, progress: Progress, dump_folder: Path | None) -> Report
         return execute(setup, plan, progress, unused.pop() if is_first_candidate else None)
 
     result = core.audit(setup.config, run)
-    report = Report(result.json(), result.text())
+    report = Report(result)
     if dump:
         sites = [(f.site, f.kind) for f in report.findings if f.site and f.kind]
         dump.write(sites[0] if sites else None)

@@ -1,17 +1,19 @@
 """The `gradaudit` command. A new subcommand joins `_COMMANDS`."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 
 import gradaudit
-from gradaudit._commands import doctor, run
+from gradaudit._commands import doctor, run, schema
 from gradaudit._errors import ConfigError
 
-_COMMANDS = {"run": run, "doctor": doctor}
+_COMMANDS = {"run": run, "doctor": doctor, "schema": schema}
 
 _ERROR = 2
 _INTERRUPTED = 130
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,14 +30,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = _COMMANDS[arguments.command].main(arguments)
     except ConfigError as error:
-        print(error, file=sys.stderr)
+        _complain(str(error))
         return _ERROR
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (Exception, SystemExit) as error:  # A loop's sys.exit(0) must not read as a pass.
-        print(_traceback(error), file=sys.stderr)
+        _complain(_traceback(error))
         return _ERROR
     return status
+
+
+def _complain(text: str) -> None:
+    """Messages quote users' text, which must not steer the terminal."""
+    print(_CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text), file=sys.stderr)
 
 
 def _traceback(error: BaseException) -> str:

@@ -7,6 +7,10 @@ class ConfigError(ValueError):
     __module__ = "gradaudit"
 
 
+class NoGpuError(ConfigError):
+    """The settings ask for a GPU that this machine lacks, so a test may be skipped."""
+
+
 class NotCapturableError(RuntimeError):
     """A backend met something that a graph cannot do. It ends the run and becomes a finding."""
 

@@ -13,6 +13,8 @@ from typing import Any
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
 
+_put_away: dict[Path, dict[str, ModuleType]] = {}
+
 
 def load_loop(target: core.Located, folder: Path, stack: ExitStack) -> Callable[[Any], object]:
     """`target` is FILE.py:FUNCTION or MODULE:FUNCTION, relative to `folder`."""
@@ -42,13 +44,35 @@ def _hint(word: str, words: list[str]) -> str:
 
 
 def _search_first(folder: Path, stack: ExitStack) -> None:
+    """Modules found only through `folder` are put away after the audit, or another folder's
+    `import model` would get this one's. They come back for this folder's next audit, since not all
+    code can be imported twice."""
+    is_new = folder.resolve() not in (Path(entry).resolve() for entry in sys.path)
+    before = set(sys.modules)
+
     def forget() -> None:
+        if is_new:
+            added = set(sys.modules) - before
+            ours = {name for name in added if _lies_in(sys.modules[name], folder)}
+            names = [name for name in added if name.partition(".")[0] in ours]
+            _put_away[folder] = {name: sys.modules.pop(name) for name in names}
         with suppress(ValueError):
             sys.path.remove(str(folder))
 
     sys.path.insert(0, str(folder))
     stack.callback(forget)
     importlib.invalidate_caches()
+    for name, module in _put_away.pop(folder, {}).items():
+        sys.modules.setdefault(name, module)
+
+
+def _lies_in(module: ModuleType, folder: Path) -> bool:
+    """Whether it is a file or a package right in the folder."""
+    spec = getattr(module, "__dict__", {}).get("__spec__")
+    if spec is None or spec.name == "gradaudit":
+        return False
+    places = spec.submodule_search_locations or [spec.origin]
+    return any(place and Path(place).parent == folder for place in places)
 
 
 def _import_file(path: Path, target: core.Located, stack: ExitStack) -> ModuleType:
@@ -74,7 +98,7 @@ def _import_file(path: Path, target: core.Located, stack: ExitStack) -> ModuleTy
 def _import_module(name: str, folder: Path, target: core.Located, stack: ExitStack) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise ConfigError(f"{target.where}: {name!r} is neither a .py file nor a module's name")
-    _search_first(folder, stack)
+    _search_first(folder.resolve(), stack)
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -2,12 +2,16 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gradaudit._errors import ConfigError
 from gradaudit._files import write_text
+from gradaudit._formats import renderer_for
+from gradaudit._formats.content import Content, content_of
+
+if TYPE_CHECKING:
+    from gradaudit._native import core
 
 
 class Finding(Mapping[str, Any]):
@@ -43,9 +47,8 @@ class Finding(Mapping[str, Any]):
 class Report:
     """What `gradaudit.audit` returns."""
 
-    def __init__(self, json_text: str, text: str) -> None:
-        self._json = json_text
-        self._text = text
+    def __init__(self, result: "core.Report") -> None:
+        self._content: Content = content_of(result)
         fields = self.to_dict()
         self.verdict: str = fields["verdict"]
         self.bitwise: bool = fields["bitwise"]
@@ -58,33 +61,33 @@ class Report:
         """Raises an AssertionError that holds the text report, unless the verdict is "pass"."""
         __tracebackhide__ = True  # pytest then shows the caller's line.
         if self.verdict != "pass":
-            raise AssertionError(self._text)
+            raise AssertionError(str(self))
 
     def to_dict(self) -> dict[str, Any]:
-        fields: dict[str, Any] = json.loads(self._json)
+        fields: dict[str, Any] = json.loads(self._content.json)
         return fields
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        """Writes the format that the suffix names. A write that fails leaves an old file whole."""
+        """Writes `.json`, `.html`, `.xml` (JUnit) or `.txt`. A failure leaves an old file whole."""
         target = Path(path)
-        write_text(target, renderer_for(target)(self))
+        write_text(target, renderer_for(target)(self._content))
+
+    def write_tensorboard(self, folder: str | os.PathLike[str]) -> None:
+        """Adds an event file with each step's statistics. It needs `gradaudit[tensorboard]`."""
+        from gradaudit._formats.tensorboard import write_events
+
+        write_events(self._content, Path(folder))
 
     def __str__(self) -> str:
-        return self._text
+        return self._content.text
 
     def __repr__(self) -> str:
-        return f"<Report: {self._text.splitlines()[0]}>"
+        return f"<Report: {self._content.text.splitlines()[0]}>"
 
+    def _repr_html_(self) -> str:
+        from gradaudit._formats.html import render_frame
 
-_RENDERERS: dict[str, Callable[[Report], str]] = {
-    ".json": lambda report: report._json,
-    ".txt": str,
-}
+        return render_frame(self._content)
 
-
-def renderer_for(path: Path) -> Callable[[Report], str]:
-    if path.suffix.lower() not in _RENDERERS:
-        raise ConfigError(f"{path}: a report's name must end in one of {', '.join(_RENDERERS)}")
-    if path.is_dir():
-        raise ConfigError(f"{path}: this is a folder, so no report can be written there")
-    return _RENDERERS[path.suffix.lower()]
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(str(self))

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from gradaudit._errors import ConfigError
+from gradaudit._errors import ConfigError, NoGpuError
 from gradaudit._loading import load_loop
 from gradaudit._native import core
 
@@ -94,7 +94,7 @@ def _choose_device(setting: core.Located) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     if int(index or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"{problem}: torch sees {torch.cuda.device_count()} CUDA devices")
+        raise NoGpuError(f"{problem}: torch sees {torch.cuda.device_count()} CUDA devices")
     if not core.cuda_version():
         raise ConfigError(f"{problem}: gradaudit was built without CUDA; reinstall it with nvcc")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
@@ -104,7 +104,7 @@ def _choose_backend(setting: core.Located, device: torch.device) -> str:
     if setting.text == "auto":
         return "cuda_graph" if device.type == "cuda" else "replay"
     if setting.text == "cuda_graph" and device.type != "cuda":
-        raise ConfigError(
+        raise (ConfigError if torch.cuda.is_available() else NoGpuError)(
             f"{setting.where}: the backend cuda_graph needs a CUDA device, and the device is "
             f"{device}; the backend replay follows the same rules there"
         )

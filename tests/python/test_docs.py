@@ -34,5 +34,6 @@ def test_the_sample_configs_are_valid():
 
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
-        for target in re.findall(r"\]\(([\w./]+)(?:#[\w-]+)?\)", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for target in re.findall(r"\]\(([\w./]+)(?:#[\w-]+)?\)", prose):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
