@@ -1,0 +1,1 @@
+"""The pytest plugin. pytest loads it for every project, so it imports torch only for an audit."""
