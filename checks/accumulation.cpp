@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "checks/accumulation/reduction.h"
 #include "checks/accumulation/weights.h"
 #include "src/text.h"
 
@@ -68,6 +69,12 @@ std::map<Site, Pooled> pool(const Step& step) {
   return sites;
 }
 
+bool is_other_data(const Pooled& whole, const Pooled& parts, DType dtype) {
+  const double slack = std::max(1e-5, 8 * info(dtype).eps);
+  return whole.elements == parts.elements &&
+         std::fabs(whole.squares - parts.squares) > slack * whole.squares;
+}
+
 // The first module that is given the same values in both runs, split or not, and returns others.
 std::optional<std::string> mixing_module(const Step& whole, const Step& split, const Facts& facts) {
   const std::map<Site, Pooled> wholes = pool(whole);
@@ -105,11 +112,15 @@ std::optional<Finding> find_accumulation_fault(const Parity& parity, int last_st
     if (auto finding = broken_sum(candidate, step, explainer)) return finding;
     const Step* whole = parity.reference->find_step(step.index);
     if (!candidate.facts.has_other_reference || whole == nullptr) continue;
-    if (auto finding =
-            check_weights(find_windows(candidate, step), find_windows(*parity.reference, *whole),
-                          step.index, coarsest_eps(step))) {
-      return finding;
+    const PooledWindows parts(candidate, step);
+    const PooledWindows wholes(*parity.reference, *whole);
+    auto finding = check_weights(parts.windows(), wholes.windows(), step.index, coarsest_eps(step));
+    if (!finding) continue;
+    if (parts.ranks() > 1) {
+      finding->details.push_back({"ranks", concat("these are the micro-batches of ", parts.ranks(),
+                                                  " ranks, rank by rank")});
     }
+    return finding;
   }
   return std::nullopt;
 }
@@ -132,7 +143,7 @@ void explain_by_sums(const Parity& parity, Explainer& explainer, Finding& findin
 }
 
 std::optional<Obstacle> dropout_obstacle(Runs& runs, const Root& root) {
-  if (root.outcome->before_step) return std::nullopt;
+  if (root.outcome->before_step || !runs.can_run()) return std::nullopt;
   runs.set_variant({.without_dropout = true});
   const TracePtr plain =
       runs.run({.purpose = "reference, to look for dropout", .last_step = root.outcome->step});
@@ -151,19 +162,30 @@ void explain_by_batches(const Parity& parity, Finding& finding) {
   const Step* split = parity.probed.trace->find_step(*finding.step);
   if (whole == nullptr || split == nullptr) return;
   const std::map<Site, Pooled> parts = pool(*split);
-  const auto first = std::ranges::find_if(
-      whole->records, [&parts](const Record& record) { return parts.contains(record.site); });
+  const auto first = std::ranges::find_if(whole->records, [&parts](const Record& record) {
+    return !record.shape.empty() && parts.contains(record.site);
+  });
   const auto rows = [&first](const Step& step) {
     std::int64_t total = 0;
     for (const Record& record : step.records)
       total += record.site == first->site && !record.shape.empty() ? record.shape[0] : 0;
     return total;
   };
-  if (first != whole->records.end() && rows(*split) < rows(*whole)) {
+  const auto ranks = std::ssize(parity.probed.trace->ranks);
+  // A reference may take the batches of all ranks whole.
+  if (first != whole->records.end() && rows(*split) < rows(*whole) &&
+      rows(*split) * ranks != rows(*whole)) {
     finding.cause = Cause::MicroBatchLost;
     finding.message = concat("the micro-batches bring ", rows(*split), " rows to ",
                              first->site.name, ", and the whole batch ", rows(*whole));
     finding.fix = "run every micro-batch of the batch, a short last one too";
+  } else if (first != whole->records.end() && first->site.kind == Kind::Input &&
+             is_other_data(pool(*whole).at(first->site), parts.at(first->site), first->dtype)) {
+    finding.cause = Cause::WrongForward;
+    finding.message = "the two runs were fed different inputs: the micro-batches that reach " +
+                      first->site.name + " do not make up the whole batch";
+    finding.fix = "give both the same samples for each update";
+    finding.evidence["different_inputs"] = true;
   } else if (const auto module = mixing_module(*whole, *split, parity.probed.trace->facts)) {
     finding.cause = Cause::BatchStatistics;
     finding.site = Site{*module, Kind::Value};
@@ -177,6 +199,7 @@ void explain_by_batches(const Parity& parity, Finding& finding) {
 }
 
 std::optional<Obstacle> no_accumulation_obstacle(const Trace& candidate) {
+  if (candidate.facts.hides_micro_batches && candidate.facts.has_other_reference) return {};
   for (const Step& step : candidate.steps) {
     const auto accumulates = [](const Window& window) { return window.batches.size() > 1; };
     if (std::ranges::any_of(find_windows(candidate, step), accumulates)) return std::nullopt;
@@ -188,6 +211,7 @@ std::optional<Obstacle> no_accumulation_obstacle(const Trace& candidate) {
 
 std::optional<Finding> accumulator_note(const Trace& candidate) {
   std::optional<Finding> note;
+  if (!candidate.ranks.empty()) return note;  // A reduction would pass for the accumulator's loss.
   double worst = 0;
   for (const Step& step : candidate.steps) {
     for (const Window& window : find_windows(candidate, step)) {

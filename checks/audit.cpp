@@ -11,6 +11,7 @@
 #include "checks/divergence.h"
 #include "checks/explainer.h"
 #include "checks/parity.h"
+#include "checks/ranks.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -48,10 +49,32 @@ bool file(const Config& config, Finding finding, Report& report) {
   return allowed;
 }
 
+// Ranks run the same program, so the same place in a step means the same moment.
+double place_of(const Root& root, const Trace& reference) {
+  const Outcome& fault = *root.outcome;
+  if (fault.before_step) return -1;
+  const bool in_reference = fault.reference != nullptr;
+  const Step* step = (in_reference ? reference : *root.side->trace).find_step(fault.step);
+  return static_cast<double>(&fault.either() - step->records.data());
+}
+
+// Two scripts with other seeds differ in their start state too, but their inputs matter most.
+void add_other_inputs(const Config& config, const Parity& parity, Explainer& explainer,
+                      Report& report) {
+  const Outcome* input = causes::first_other_input(parity.probed.comparison);
+  const Outcome* first = parity.probed.comparison.first_fault();
+  if (!parity.probed.trace->facts.is_script || input == nullptr || input == first) return;
+  Finding finding = explainer.explain({&parity.probed, input});
+  finding.place = -2;
+  file(config, std::move(finding), report);
+}
+
 void add_divergences(const Config& config, const Parity& parity, Runs& runs, Explainer& explainer,
                      Report& report) {
+  add_other_inputs(config, parity, explainer, report);
   for (auto root = first_root(parity); root; root = next_root(*root)) {
     Finding finding = explainer.explain(*root);
+    finding.place = place_of(*root, *parity.reference);
     if (is_against_whole_batch(config, *parity.probed.trace)) {
       explain_by_batches(parity, finding);
     } else {
@@ -66,6 +89,21 @@ void add_divergences(const Config& config, const Parity& parity, Runs& runs, Exp
                                                  " on as a consequence of the allowed finding at ",
                                                  describe(root->outcome->site())));
   }
+  if (!report.findings.empty() && report.findings[0].evidence.contains("different_inputs")) {
+    report.summary =
+        concat("the runs were fed different inputs in step ", report.findings[0].step.value_or(0));
+  }
+}
+
+// It replaces the rank's later findings, which follow from it.
+void add_disagreement(const Config& config, const Parity& parity, Report& report) {
+  auto finding = find_disagreement(config, *parity.reference, *parity.probed.trace);
+  if (!finding) finding = find_disagreement(config, *parity.reference, *parity.bare.trace);
+  if (!finding || (!report.findings.empty() && !precedes(*finding, report.findings[0]))) return;
+  const int step = finding->step.value_or(0);
+  if (file(config, std::move(*finding), report)) return;
+  report.findings.erase(report.findings.begin(), report.findings.end() - 1);
+  report.summary = concat("the ranks disagree in step ", step);
 }
 
 // Returns whether that settles what differs.
@@ -124,6 +162,7 @@ void add_failure(const Config& config, const Parity& parity, Report& report) {
 
 void check_patterns(const Config& config, const Parity& parity) {
   const Facts& candidate = parity.probed.trace->facts;
+  if (parity.reference->is_cut_off || parity.probed.trace->is_cut_off) return;
   std::set<std::string> names = parity.reference->facts.names;
   names.insert(candidate.names.begin(), candidate.names.end());
   // Otherwise a better account exists: that nothing was watched, or why the run stopped.
@@ -135,13 +174,18 @@ void check_patterns(const Config& config, const Parity& parity) {
 Report audit(const Config& config, const Runner& runner) {
   Runs runs(runner);
   Parity parity = run_parity(config, runs);
+  return conclude(config, runs, parity);
+}
+
+Report conclude(const Config& config, Runs& runs, Parity& parity) {
   check_patterns(config, parity);
   // With records missing, any difference may be an artefact.
   const std::uint64_t lost =
       std::max({parity.reference->lost, parity.probed.trace->lost, parity.bare.trace->lost});
   const bool same_ops = !is_against_whole_batch(config, *parity.probed.trace);
-  const auto path =
-      lost == 0 && same_ops ? follow_capture_path(config, runs, parity) : std::nullopt;
+  const auto path = lost == 0 && same_ops && runs.can_run()
+                        ? follow_capture_path(config, runs, parity)
+                        : std::nullopt;
   Explainer explainer(config, runs, parity);
   if (const auto root = first_root(parity); root && lost == 0 && may_be_rounding(config, parity)) {
     if (!explainer.is_certain(*root)) allow_for_rounding(config, runs, parity);
@@ -172,6 +216,8 @@ Report audit(const Config& config, const Runner& runner) {
     if (auto note = accumulator_note(candidate)) report.notes.push_back(*note);
     add_freed_memory(config, candidate.tape, report);
     add_failure(config, parity, report);
+    for (Finding& finding : report.findings) finding.rank = candidate.facts.rank;
+    add_disagreement(config, parity, report);
   }
   if (!report.findings.empty()) {
     report.verdict = Verdict::Fail;

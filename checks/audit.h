@@ -1,6 +1,7 @@
 // An audit: decides which runs it needs, and what they show.
 #pragma once
 
+#include "checks/parity.h"
 #include "checks/report.h"
 #include "checks/runs.h"
 #include "src/config.h"
@@ -9,5 +10,8 @@ namespace gradaudit {
 
 // Throws a ConfigError if a pattern matches nothing, and whatever `runner` throws.
 Report audit(const Config& config, const Runner& runner);
+
+// The second half of an audit, once the runs have been compared.
+Report conclude(const Config& config, Runs& runs, Parity& parity);
 
 }  // namespace gradaudit

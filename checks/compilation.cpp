@@ -61,7 +61,7 @@ void add_nodes(const Site& site, const Facts& facts, Finding& finding) {
 void name_stage(const Config& config, Runs& runs, const Parity& parity, const Root& root,
                 Finding& finding) {
   const Facts& facts = root.side->trace->facts;
-  if (facts.compilation.graphs == 0 || root.outcome->before_step) return;
+  if (facts.compilation.graphs == 0 || root.outcome->before_step || !runs.can_run()) return;
   const auto run = [&](Role role, Stage stage, const std::string& name) {
     return runs.run({.role = role,
                      .purpose = "candidate, compiled up to " + name,

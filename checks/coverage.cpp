@@ -43,7 +43,10 @@ void check_steps(const Config& config, const Trace& reference, const Trace& cand
         config.first_step > 0
             ? Obstacle{concat("no step ran from step ", config.first_step, " on"),
                        "lower steps.from, or let the loop run longer"}
-            : Obstacle{"no step ran", "put each iteration of the loop in `with run.step():`"});
+            : Obstacle{"no step ran",
+                       reference.facts.is_script
+                           ? "a script's step ends with an optimizer's update; let it make some"
+                           : "put each iteration of the loop in `with run.step():`"});
   } else if (!std::ranges::equal(reference.steps, candidate.steps, {}, &Step::index,
                                  &Step::index)) {
     obstacles.push_back({concat("the runs finished different steps: the reference ",
@@ -55,6 +58,7 @@ void check_steps(const Config& config, const Trace& reference, const Trace& cand
 
 void check_sites(const Trace& reference, const Trace& candidate, const Comparison& comparison,
                  std::vector<Obstacle>& obstacles) {
+  if (reference.facts.is_script && reference.steps.empty()) return;
   if (!reference.facts.watched || !candidate.facts.watched) {
     obstacles.push_back({"nothing was watched",
                          "call run.watch(model, optimizer) in both runs, before any capture"});
@@ -105,25 +109,33 @@ void check_graphs(const Config& config, const Trace& reference, const Trace& can
   const std::string& backend = candidate.facts.backend;
   const bool compiled = compiled_graphs > 0;
   const bool replayed = std::ranges::any_of(replays, [](int count) { return count >= 2; });
+  // A script has no `run` to ask.
+  const auto add = [&](std::string message, std::string fix) {
+    if (candidate.facts.is_script) {
+      fix =
+          "let the train script capture or compile, and name one that does not as the reference; "
+          "backend: compile compiles its model, and backend: eager compares any two scripts";
+    }
+    obstacles.push_back({std::move(message), std::move(fix)});
+  };
   if (total_replays(reference) > 0) {
-    obstacles.push_back({"the reference run replayed a CUDA graph, so it is not eager",
-                         "capture only when run.is_reference is false"});
+    add("the reference run replayed a CUDA graph, so it is not eager",
+        "capture only when run.is_reference is false");
   } else if (reference.facts.compilation.graphs >= candidate.facts.compilation.graphs && compiled &&
              replays.empty()) {
-    obstacles.push_back({"the reference run was compiled too, so it is not eager",
-                         "compile only when run.is_reference is false, or use run.capture"});
+    add("the reference run was compiled too, so it is not eager",
+        "compile only when run.is_reference is false, or use run.capture");
   } else if (backend == "compile" || backend == "reduce-overhead") {
     if (compiled) return;
-    obstacles.push_back({"no compiled code ran",
-                         "pass the step or the model to run.capture and call it; see that nothing "
-                         "disables torch.compile"});
+    add("no compiled code ran",
+        "pass the step or the model to run.capture and call it; see that nothing "
+        "disables torch.compile");
   } else if (const bool own_compile = compiled && replays.empty() && !candidate.facts.captures;
              !replayed && !own_compile) {
-    obstacles.push_back(
-        {replays.empty() ? "nothing was captured, so no graph was replayed"
-                         : "no graph was replayed twice in the compared steps",
-         concat("pass the step to run.capture and call it at least ", config.warmup + 2,
-                " times inside run.step(), or lower warmup; backend: eager compares two loops")});
+    add(replays.empty() ? "nothing was captured, so no graph was replayed"
+                        : "no graph was replayed twice in the compared steps",
+        concat("pass the step to run.capture and call it at least ", config.warmup + 2,
+               " times inside run.step(), or lower warmup; backend: eager compares two loops"));
   }
 }
 

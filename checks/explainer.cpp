@@ -56,6 +56,7 @@ void add_probe_effect(const Root& root, const Parity& parity, Finding& finding) 
 // With a step on each side of the fault where there is no earlier one, to see what changes.
 const Tape& Explainer::tape(Role role, int step) {
   TracePtr& trace = taped_[{role, step}];
+  if (!trace && !runs_.can_run()) trace = std::make_shared<Trace>();
   if (!trace) {
     trace = runs_.run({.role = role,
                        .purpose = role == Role::Reference ? "eager's ops" : "the candidate's ops",
@@ -83,6 +84,10 @@ MaybeDiagnosis Explainer::diagnose(const Root& root) {
 
 bool Explainer::is_certain(const Root& root) {
   if (root.side->trace->facts.compilation.graphs > 0) return false;
+  if (!runs_.can_run()) {
+    const auto shown = causes::from_records(*root.outcome, *parity_.reference, *root.side->trace);
+    return shown && shown->certain;
+  }
   const std::set<int>& replay_steps = root.side->trace->facts.replay_steps;
   if (replay_steps.empty() || *replay_steps.begin() > root.outcome->step) return false;
   const MaybeDiagnosis diagnosis = diagnose(root);
@@ -122,8 +127,10 @@ void Explainer::add_values(const Root& root, Finding& finding) {
 Finding Explainer::explain(const Root& root) {
   const Outcome& fault = *root.outcome;
   Finding finding = describe_divergence(fault, root.side->comparison);
-  add_values(root, finding);
-  add_probe_effect(root, parity_, finding);
+  if (runs_.can_run()) {
+    add_values(root, finding);
+    add_probe_effect(root, parity_, finding);
+  }
   if (!parity_.noise_failure.empty()) {
     finding.details.push_back(
         {"noise", "rounding may be under-measured; in a noise run, " + parity_.noise_failure});
@@ -145,6 +152,11 @@ Finding Explainer::explain(const Root& root) {
       const std::optional<Source> source = diagnosis ? diagnosis->source : std::nullopt;
       diagnosis = causes::unrepeatable();
       diagnosis->source = source;
+    }
+  }
+  if (!(diagnosis && diagnosis->cause) && root.side->trace->facts.is_script) {
+    if (auto shown = causes::from_records(fault, *parity_.reference, *root.side->trace)) {
+      diagnosis = std::move(shown);
     }
   }
   if (diagnosis) apply(*diagnosis, finding);

@@ -77,6 +77,11 @@ bool may_be_rounding(const Config& config, const Parity& parity) {
 }
 
 void allow_for_rounding(const Config& config, Runs& runs, Parity& parity) {
+  if (!runs.can_run()) {
+    if (parity.add_stored_noise) parity.add_stored_noise(parity.noise);
+    compare_sides(config, parity);
+    return;
+  }
   std::vector<int> reaches;  // The last step of each pair so far.
   for (auto root = first_root(parity); root && may_be_rounding(config, parity);
        root = first_root(parity)) {

@@ -19,8 +19,9 @@ struct Parity {
   TracePtr reference;
   Side probed;
   Side bare;
-  Noise noise;                // Empty while `auto` is read as `exact`.
-  std::string noise_failure;  // What ended a noise run early, if anything did.
+  Noise noise;                                   // Empty while `auto` is read as `exact`.
+  std::function<void(Noise&)> add_stored_noise;  // In place of noise runs, for a stored trace.
+  std::string noise_failure;                     // What ended a noise run early, if anything did.
 };
 
 Parity run_parity(const Config& config, Runs& runs);

@@ -29,6 +29,8 @@ struct Finding {
   std::optional<int> step;
   std::optional<Site> site;
   std::optional<Source> source;
+  int rank = 0;
+  double place = 0;  // How far into its step it arose, to order the findings of several ranks.
   std::string message;
   std::string fix;
   Json evidence = Json::object();
@@ -47,6 +49,7 @@ struct Coverage {
   std::size_t sites = 0;
   std::size_t tensors = 0;
   int replays = 0;
+  int ranks = 1;
   std::vector<std::string> not_checked;
   std::vector<Site> one_sided;
   Compilation compilation;  // Of the run without probes, which compiles what the user's would.

@@ -14,8 +14,9 @@ void add_line(Lines& out, std::string label, const std::string& text) {
   if (!text.empty()) out.push_back({std::move(label), printable(text)});
 }
 
-std::string place_of(const Finding& finding) {
+std::string place_of(const Finding& finding, bool with_rank = false) {
   std::vector<std::string> parts;
+  if (with_rank) parts.push_back(concat("rank ", finding.rank));
   if (finding.step) parts.push_back(concat("step ", *finding.step));
   if (finding.site) parts.push_back(describe(*finding.site));
   if (!finding.measure.empty()) parts.push_back(finding.measure);
@@ -26,8 +27,8 @@ std::string account_of(const Finding& finding) {
   return finding.cause ? concat(name_of(*finding.cause), ": ", finding.message) : finding.message;
 }
 
-void add_finding(Lines& out, const Finding& finding, bool first) {
-  add_line(out, first ? "first" : "also", place_of(finding));
+void add_finding(Lines& out, const Finding& finding, bool first, bool with_rank) {
+  add_line(out, first ? "first" : "also", place_of(finding, with_rank));
   add_line(out, "cause", account_of(finding));
   if (const auto& source = finding.source) {
     add_line(out, "where", concat(source->file, ":", source->line, "   ", source->code));
@@ -40,6 +41,7 @@ std::string coverage_of(const Report& report) {
   const Coverage& coverage = report.coverage;
   std::string text = concat(counted(coverage.steps, "step"), ", ", counted(coverage.sites, "site"),
                             ", ", counted(coverage.replays, "replay"), " on ", report.device);
+  if (coverage.ranks > 1) text += concat(", on each of ", coverage.ranks, " ranks");
   if (const Compilation& compilation = coverage.compilation; compilation.graphs > 0) {
     text += concat("; ", counted(compilation.graphs, "compiled graph"), ", ",
                    counted(compilation.graph_breaks, "graph break"), ", ",
@@ -58,7 +60,7 @@ std::string headline(const Report& report) {
 std::vector<Detail> lines_of(const Report& report) {
   Lines out;
   for (const Finding& finding : report.findings) {
-    add_finding(out, finding, &finding == report.findings.data());
+    add_finding(out, finding, &finding == report.findings.data(), report.coverage.ranks > 1);
   }
   for (const Obstacle& obstacle : report.obstacles) {
     add_line(out, "because", obstacle.message);

@@ -17,7 +17,10 @@ using TracePtr = std::shared_ptr<const Trace>;
 
 class Runs {
  public:
+  // Without a runner, as for stored traces, no run may be asked for.
   explicit Runs(Runner runner) : runner_(std::move(runner)) {}
+
+  [[nodiscard]] bool can_run() const { return runner_ != nullptr; }
 
   // A run that overflows the probe log is repeated with a larger one, which later runs get too.
   TracePtr run(RunPlan plan);

@@ -59,18 +59,28 @@ void Tracer::end_start() {
   trace_.start = std::move(records);
 }
 
-void Tracer::end_step() {
+void Tracer::end_step(std::optional<Update> update) {
   std::vector<Record> records = take();
   const std::scoped_lock lock(guard_);
   if (!step_) throw std::logic_error("no step has begun");
-  trace_.steps.push_back({*step_, std::move(records)});
+  trace_.steps.push_back({*step_, std::move(records), std::move(update)});
   step_.reset();
+}
+
+void Tracer::set_facts(Facts facts) {
+  trace_.facts = std::move(facts);
+  for (const auto& [site, selected] : selected_) trace_.facts.names.insert(site.name);
+}
+
+void Tracer::flush(RunWriter& writer, Facts facts) {
+  const std::scoped_lock lock(guard_);
+  set_facts(std::move(facts));
+  writer.flush(trace_);
 }
 
 Trace Tracer::finish(Facts facts) {
   const std::scoped_lock lock(guard_);
-  trace_.facts = std::move(facts);
-  for (const auto& [site, selected] : selected_) trace_.facts.names.insert(site.name);
+  set_facts(std::move(facts));
   return std::exchange(trace_, {});
 }
 

@@ -8,6 +8,7 @@
 #include "hooks/recorder.h"
 #include "src/config.h"
 #include "src/run_plan.h"
+#include "src/store/recording.h"
 #include "src/trace.h"
 
 namespace gradaudit {
@@ -26,7 +27,10 @@ class Tracer final : public Recorder {
   // What was observed since begin_step is the state before the first step; the step goes on.
   void end_start();
 
-  void end_step();
+  void end_step(std::optional<Update> update = {});
+
+  // Hands the finished steps to the writer, so that a long recording holds none.
+  void flush(RunWriter& writer, Facts facts);
 
   // An unfinished step is dropped.
   Trace finish(Facts facts);
@@ -37,6 +41,7 @@ class Tracer final : public Recorder {
   Keep wants(const Site& site, const Origin& origin) override;
   [[nodiscard]] bool keeps_values_now() const;
   std::vector<Record> take();
+  void set_facts(Facts facts);
 
   const Config config_;
   const RunPlan plan_;

@@ -24,6 +24,12 @@ struct Located {
   std::string where;  // "audit.yaml:7:12"
 };
 
+// FILE.py:FUNCTION or MODULE:FUNCTION, or a script with its arguments.
+struct LoopTarget : Located {
+  bool is_script = false;
+  std::vector<std::string> arguments;
+};
+
 struct Tolerance {
   enum class Mode : std::uint8_t { Auto, Exact, Relative, Elementwise };
 
@@ -49,8 +55,8 @@ struct Config {
   enum class Check : std::uint8_t { Parity, Accumulation };
   enum class Determinism : std::uint8_t { Auto, On, Off };
 
-  std::optional<Located> train;
-  std::optional<Located> reference;
+  std::optional<LoopTarget> train;
+  std::optional<LoopTarget> reference;
   Check check = Check::Parity;
   Located backend{"auto", ""};
   Located device{"auto", ""};

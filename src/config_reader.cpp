@@ -149,10 +149,18 @@ std::optional<Located> read_compile(const YamlValue& value) {
                  value.where()};
 }
 
-std::optional<Located> read_loop(const YamlValue& value) {
+std::optional<LoopTarget> read_loop(const YamlValue& value) {
   if (value.is_null()) return std::nullopt;
-  if (value.is_map()) value.expected("FILE.py:FUNCTION or MODULE:FUNCTION");
-  return value.text();
+  if (!value.is_map()) return LoopTarget{value.text()};
+  const auto entries = value.entries(words("script"));
+  if (entries.empty()) value.expected("FILE.py:FUNCTION, or {script: [FILE.py, ARGUMENT, ...]}");
+  const std::vector<YamlValue> command = some(entries[0].second);
+  LoopTarget target{command[0].text(), true};
+  for (const YamlValue& argument : std::span(command).subspan(1)) {
+    if (!argument.node().IsScalar()) argument.expected("a list of words, with null in quotes");
+    target.arguments.push_back(argument.node().Scalar());
+  }
+  return target;
 }
 
 void read(const YamlValue& root, Config& config) {

@@ -15,9 +15,17 @@
 
 namespace gradaudit {
 
+// The optimizer update that ends a script's step.
+struct Update {
+  std::map<std::string, std::string> settings;  // The host numbers that it used, such as "lr".
+  std::optional<Source> source;
+  bool replayed = false;  // Then the settings are those of the capture.
+};
+
 struct Step {
   int index = 0;
   std::vector<Record> records;  // In the order of execution.
+  std::optional<Update> update;
 };
 
 // The exception that ended a candidate run.
@@ -46,6 +54,12 @@ struct AtenNodes {
 struct Facts {
   std::string backend;  // The one that ran: never "auto".
   std::string device;
+  int rank = 0;
+  bool is_script = false;
+  bool stopped = false;  // Whether the config's steps ended the loop.
+  // Parameters that DDP or a DTensor replicates, each with the lowest rank that has the same copy.
+  std::map<std::string, int> replicas;
+  bool hides_micro_batches = false;   // Whether FSDP kept some backward's gradients to itself.
   bool watched = false;               // Whether anything was watched or probed.
   std::set<std::string> names;        // Of watched things, whether or not they were ever seen.
   std::set<std::string> results;      // The names of captured functions.
@@ -76,6 +90,8 @@ struct Trace {
   std::map<Site, std::string> unreadable;  // With what kind of tensor each was.
   std::uint64_t lost = 0;                  // The most observations that one step lost.
   std::uint64_t lost_values = 0;
+  bool is_cut_off = false;   // A stored run that was killed, or is still going.
+  std::vector<Trace> ranks;  // In a distributed run, each rank's digest, this one's too.
 
   // Null if the run did not finish that step.
   [[nodiscard]] const Step* find_step(int index) const {

@@ -5,6 +5,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "checks/accumulation/reduction.h"
+
 namespace gradaudit {
 namespace {
 
@@ -35,12 +37,17 @@ struct Open {
   const Record* contribution = nullptr;  // Not yet added.
   int updates = 0;                       // Of any parameter, as of its last micro-batch.
   bool was_updated = false;
+  std::size_t sums = 0;  // Its accumulated_grad records in this step so far.
 };
 
-void add_micro_batch(Open& open, const Record& sum, int updates) {
+void add_micro_batch(Open& open, const Record& sum, int updates, const ReducedSums& reduced) {
   std::vector<MicroBatch>& batches = open.window.batches;
   MicroBatch batch{std::exchange(open.contribution, nullptr), &sum};
   batch.link = link_of(batch, batches.empty() ? nullptr : batches.back().sum);
+  if (batch.link != Link::Adds && !batches.empty()) {
+    const std::optional<Record> mean = reduced.mean(sum.site.name, open.sums - 1);
+    if (mean && is_sum(batch, &*mean, 1)) batch.link = Link::Adds;
+  }
   // What another optimizer's backward left here, as in a GAN, is rightly thrown away.
   if (batch.link == Link::Replaces && updates != open.updates) {
     batches.clear();
@@ -79,6 +86,7 @@ std::vector<Window> find_windows(const Trace& trace, const Step& step) {
       found.emplace_back(open.order, open.window);
     open.window = {};
   };
+  const ReducedSums reduced(trace, step);
   int updates = 0;
   for (const Record& record : step.records) {
     if (!is_parameter_gradient(record.site.kind)) continue;
@@ -87,7 +95,7 @@ std::vector<Window> find_windows(const Trace& trace, const Step& step) {
       open.contribution = &record;
     } else if (record.site.kind == Kind::AccumulatedGrad && open.contribution != nullptr) {
       if (open.window.batches.empty()) open.order = &record - step.records.data();
-      add_micro_batch(open, record, updates);
+      add_micro_batch(open, record, updates, reduced);
     } else if (record.site.kind == Kind::FinalGrad) {
       ++updates;
       open.was_updated = true;
@@ -97,6 +105,7 @@ std::vector<Window> find_windows(const Trace& trace, const Step& step) {
                !trace.facts.optimized.contains(record.site.name)) {
       open.window.final = &record;
     }
+    open.sums += record.site.kind == Kind::AccumulatedGrad ? 1 : 0;
   }
   // What gathers after a parameter's update, or without one, reaches no optimizer in this step.
   for (auto& [name, open] : opens) {

@@ -41,6 +41,13 @@ MaybeDiagnosis unused_parameter(const Outcome& fault, const Timeline& reference,
 // Of a watched Python number.
 MaybeDiagnosis idle_host_state(const Outcome& fault, const Scene& read);
 
+// What the records of two scripts show without tapes.
+MaybeDiagnosis from_records(const Outcome& fault, const Trace& reference, const Trace& candidate);
+
+// An input of the first step that differs before anything was computed, so not because of the
+// start state. Null if there is none.
+const Outcome* first_other_input(const Comparison& comparison);
+
 // These need no difference.
 Diagnosis freed_memory(const FreedUse& freed, const Tape& tape);
 std::optional<Finding> frozen_numbers_note(const Tape& tape);

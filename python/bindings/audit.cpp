@@ -43,7 +43,12 @@ void bind_facts(py::module_& module) {
       .def(py::init<std::optional<int>, std::string, std::string, std::optional<Source>,
                     std::string>(),
            py::arg("step"), py::arg("message"), py::arg("fix"), py::arg("source"),
-           py::arg("traceback"));
+           py::arg("traceback"))
+      .def_readonly("message", &Failure::message)
+      .def_readonly("traceback", &Failure::traceback);
+
+  py::class_<Update>(module, "Update")
+      .def(py::init<std::map<std::string, std::string>, std::optional<Source>, bool>());
 
   py::class_<Compilation>(module, "Compilation").def(py::init<int, int, int>());
 
@@ -51,6 +56,11 @@ void bind_facts(py::module_& module) {
       .def(py::init<>())
       .def_readwrite("backend", &Facts::backend)
       .def_readwrite("device", &Facts::device)
+      .def_readwrite("rank", &Facts::rank)
+      .def_readwrite("is_script", &Facts::is_script)
+      .def_readwrite("stopped", &Facts::stopped)
+      .def_readwrite("replicas", &Facts::replicas)
+      .def_readwrite("hides_micro_batches", &Facts::hides_micro_batches)
       .def_readwrite("watched", &Facts::watched)
       .def_readwrite("names", &Facts::names)
       .def_readwrite("results", &Facts::results)
@@ -104,6 +114,7 @@ void bind_audit(py::module_& module) {
       .value("AS_WRITTEN", Stage::AsWritten);
 
   py::class_<Jitter>(module, "Jitter")
+      .def(py::init<std::uint64_t, bool>())
       .def_readonly("seed", &Jitter::seed)
       .def_readonly("mirrored", &Jitter::mirrored);
 
@@ -115,17 +126,15 @@ void bind_audit(py::module_& module) {
       .def(py::init([](Role role) { return RunPlan{.role = role}; }))
       .def_readonly("role", &RunPlan::role)
       .def_readwrite("purpose", &RunPlan::purpose)
-      .def_readonly("jitter", &RunPlan::jitter)
+      .def_readwrite("jitter", &RunPlan::jitter)
       .def_readonly("variant", &RunPlan::variant)
       .def_readonly("tape_captures", &RunPlan::tape_captures)
       .def_readonly("tape_from", &RunPlan::tape_from)
       .def_readwrite("stage", &RunPlan::stage)
+      .def_property(
+          "log_records", [](const RunPlan& plan) { return plan.limits.records; },
+          [](RunPlan& plan, std::size_t records) { plan.limits.records = records; })
       .def_readwrite("last_step", &RunPlan::last_step);
-
-  py::class_<Trace>(module, "Trace").def("records", [](const Trace& trace, int index) {
-    const Step* step = trace.find_step(index);
-    return step != nullptr ? step->records : std::vector<Record>();
-  });
 
   py::class_<OpenTracer>(module, "Tracer")
       .def(py::init<const Config&, const RunPlan&>())
@@ -134,7 +143,10 @@ void bind_audit(py::module_& module) {
       .def("begin_step",
            [](OpenTracer& tracer, std::optional<int> index) { tracer->begin_step(index); })
       .def("end_start", [](OpenTracer& tracer) { tracer->end_start(); })
-      .def("end_step", [](OpenTracer& tracer) { tracer->end_step(); })
+      .def("end_step", [](OpenTracer& tracer,
+                          std::optional<Update> update) { tracer->end_step(std::move(update)); })
+      .def("flush", [](OpenTracer& tracer, RunWriter& writer,
+                       Facts facts) { tracer->flush(writer, std::move(facts)); })
       .def("close", &OpenTracer::close);
 
   module.def("audit", [](const Config& config, const py::function& run) {

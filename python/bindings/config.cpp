@@ -3,25 +3,41 @@
 
 #include "python/bindings/bindings.h"
 #include "src/config_reader.h"
+#include "src/config_writer.h"
+#include "src/store/error.h"
 
 namespace gradaudit {
 
 namespace py = pybind11;
+
+namespace {
+
+void set_error(const char* type, const std::exception& error) {
+  // A file's bytes need not be UTF-8.
+  py::set_error(py::module_::import("gradaudit._errors").attr(type),
+                py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+}
+
+}  // namespace
 
 void bind_config(py::module_& module) {
   py::register_exception_translator([](std::exception_ptr thrown) {  // NOLINT(*-value-param)
     try {
       if (thrown) std::rethrow_exception(thrown);
     } catch (const ConfigError& error) {
-      // A config's bytes need not be UTF-8.
-      py::set_error(py::module_::import("gradaudit._errors").attr("ConfigError"),
-                    py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+      set_error("ConfigError", error);
+    } catch (const TraceError& error) {
+      set_error("TraceError", error);
     }
   });
 
   py::class_<Located>(module, "Located")
       .def_readonly("text", &Located::text)
       .def_readonly("where", &Located::where);
+
+  py::class_<LoopTarget, Located>(module, "LoopTarget")
+      .def_readonly("is_script", &LoopTarget::is_script)
+      .def_readonly("arguments", &LoopTarget::arguments);
 
   py::enum_<Config::Determinism>(module, "Determinism")
       .value("AUTO", Config::Determinism::Auto)
@@ -34,6 +50,10 @@ void bind_config(py::module_& module) {
                            const std::filesystem::path& path) { read_config_file(path, config); })
       .def("read_settings", [](Config& config, const std::string& text,
                                const std::string& origin) { read_settings(text, origin, config); })
+      .def("json", write_config)
+      .def_property_readonly(
+          "accumulates",
+          [](const Config& config) { return config.check == Config::Check::Accumulation; })
       .def_readonly("train", &Config::train)
       .def_readonly("reference", &Config::reference)
       .def_readonly("backend", &Config::backend)

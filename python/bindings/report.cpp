@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include "checks/ranks.h"
 #include "python/bindings/bindings.h"
 #include "src/text.h"
 
@@ -40,7 +41,9 @@ void bind_report(py::module_& module) {
              }
              return lines;
            })
-      .def("grid", grid_of);
+      .def("grid", grid_of)
+      .def("ballot", ballot_of)
+      .def("speak_for_all", speak_for_all);
 
   module.def("printable", [](const py::str& text) {
     return printable(text.attr("encode")("utf-8", "backslashreplace").cast<std::string>());

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradaudit._aten import aten_graphs
     from gradaudit._audit import audit
-    from gradaudit._errors import ConfigError
+    from gradaudit._errors import ConfigError, TraceError
     from gradaudit._inspection import inspect_graph
     from gradaudit._probe import Observation, Probe
     from gradaudit._report import Finding, Report
     from gradaudit._run import Run
+    from gradaudit._trace import load_trace
 
 __all__ = [
     "ConfigError",
@@ -19,9 +20,11 @@ __all__ = [
     "Probe",
     "Report",
     "Run",
+    "TraceError",
     "aten_graphs",
     "audit",
     "inspect_graph",
+    "load_trace",
 ]
 
 # Imported on first use, because importing torch takes seconds.
@@ -32,9 +35,11 @@ _HOMES = {
     "Probe": "_probe",
     "Report": "_report",
     "Run": "_run",
+    "TraceError": "_errors",
     "aten_graphs": "_aten",
     "audit": "_audit",
     "inspect_graph": "_inspection",
+    "load_trace": "_trace",
 }
 
 

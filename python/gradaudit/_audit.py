@@ -1,9 +1,7 @@
 """`gradaudit.audit`."""
 
-import dataclasses
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,29 +12,32 @@ import torch
 from gradaudit._errors import ConfigError
 from gradaudit._execution import Execution, Progress, execute
 from gradaudit._files import write_text
+from gradaudit._globals import with_determinism
 from gradaudit._inspection import GraphDump
 from gradaudit._native import core
+from gradaudit._ranks.exchange import Exchange, between_ranks, is_distributed
+from gradaudit._ranks.lockstep import audit_together
 from gradaudit._report import Report
 from gradaudit._run import Run
+from gradaudit._scripts.script import Script
 from gradaudit._setup import ConfigSource, Setup, prepare
-
-_NOT_DETERMINISTIC = "does not have a deterministic implementation"
 
 # Seeds, patches and the audit's recorder belong to the whole process.
 _one_at_a_time = threading.Lock()
 
 
 def audit(
-    train: Callable[[Run], object] | str | None = None,
+    train: Callable[[Run], object] | str | Mapping[str, Any] | None = None,
     *,
-    reference: Callable[[Run], object] | str | None = None,
+    reference: Callable[[Run], object] | str | Mapping[str, Any] | None = None,
     config: ConfigSource = None,
     **settings: Any,
 ) -> Report:
     """Runs a training loop eagerly and captured, from the same seed, and compares the two.
 
     Args:
-        train: the loop, as a function of a `Run`. By default, the one that the config names.
+        train: the loop, as a function of a `Run`, or as a config names one, such as
+            `{"script": ["train.py"]}`. By default, the config's.
         reference: another loop for the reference runs.
         config: the path of a YAML file, or a mapping.
         settings: top-level config keys, which win over `config`.
@@ -62,36 +63,38 @@ def run_audit(
         stack.callback(_one_at_a_time.release)
         setup = prepare(config, settings, stack)
         for loop in (setup.train, setup.reference):
-            _require_loop(loop)
+            if not isinstance(loop, Script):
+                _require_loop(loop)
+        if dump_folder and isinstance(setup.train, Script):
+            raise ConfigError("--dump-graphs needs a loop that is a function, not a script")
         stack.callback(torch.compiler.reset)  # What it compiles has probes, and our settings.
-        try:
-            return _audit(setup, progress, dump_folder)
-        except RuntimeError as error:
-            is_auto = setup.config.deterministic == core.Determinism.AUTO
-            if not is_auto or _NOT_DETERMINISTIC not in str(error):
-                raise
-        # Strict comes first, because some kernels are deterministic only then.
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", f".*{_NOT_DETERMINISTIC}")
-        return _audit(
-            dataclasses.replace(setup, determinism="where possible"), progress, dump_folder
+        exchange = stack.enter_context(between_ranks()) if is_distributed() else None
+        dump_folder = dump_folder if setup.rank == 0 else None
+        return with_determinism(
+            setup, lambda chosen: _audit(chosen, progress, dump_folder, exchange)
         )
 
 
-def _audit(setup: Setup, progress: Progress, dump_folder: Path | None) -> Report:
+def _audit(
+    setup: Setup, progress: Progress, dump_folder: Path | None, exchange: Exchange | None
+) -> Report:
     dump = None if dump_folder is None else GraphDump(dump_folder)
     unused = [dump]
 
     def run(plan: core.RunPlan) -> core.Trace:
         is_first_candidate = plan.role == core.Role.CANDIDATE and unused
-        return execute(setup, plan, progress, unused.pop() if is_first_candidate else None)
+        return execute(
+            setup, plan, progress, unused.pop() if is_first_candidate else None, exchange
+        )
 
-    result = core.audit(setup.config, run)
-    report = Report(result)
+    if exchange is None:
+        report = Report(core.audit(setup.config, run))
+    else:
+        report = audit_together(setup.config, exchange, run)
     if dump:
         sites = [(f.site, f.kind) for f in report.findings if f.site and f.kind]
         dump.write(sites[0] if sites else None)
-        if report.coverage["compiled_graphs"]:
+        if report.coverage["compiled_graphs"] and exchange is None:  # It takes one more run.
             _dump_aten_graphs(setup, progress, dump.folder)
     return report
 

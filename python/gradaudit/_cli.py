@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 
 import gradaudit
-from gradaudit._commands import doctor, run, schema
-from gradaudit._errors import ConfigError
+from gradaudit._commands import diff, doctor, record, run, schema
+from gradaudit._errors import ConfigError, RemoteError
 
-_COMMANDS = {"run": run, "doctor": doctor, "schema": schema}
+_COMMANDS = {"run": run, "record": record, "diff": diff, "doctor": doctor, "schema": schema}
 
 _ERROR = 2
 _INTERRUPTED = 130
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status: int = _COMMANDS[arguments.command].main(arguments)
-    except ConfigError as error:
+    except (ConfigError, RemoteError) as error:
         _complain(str(error))
         return _ERROR
     except KeyboardInterrupt:

@@ -4,7 +4,7 @@ Dynamo takes seconds to import, so each function imports it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -50,6 +50,21 @@ def _device_of_probes() -> AbstractContextManager[None]:
         return get_device(node.args[0] if is_probe else node)
 
     return patched(streams, "get_device", of_node)
+
+
+@contextmanager
+def on_compiles(begin: Callable[[], None], end: Callable[[], None]) -> Iterator[None]:
+    """`begin` is called before Dynamo looks at anything."""
+    from torch._dynamo.callback import callback_handler
+
+    on_start = callback_handler.register_start_callback(lambda _: begin())
+    on_end = callback_handler.register_end_callback(lambda _: end())
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset() has removed them.
+            callback_handler.remove_start_callback(on_start)
+            callback_handler.remove_end_callback(on_end)
 
 
 def aot_backend(

@@ -7,6 +7,16 @@ class ConfigError(ValueError):
     __module__ = "gradaudit"
 
 
+class TraceError(ConfigError):
+    """A trace that is missing, damaged or too new, or that cannot be written."""
+
+    __module__ = "gradaudit"
+
+
+class RemoteError(RuntimeError):
+    """A script's process, or another rank, failed. The message says all that is known."""
+
+
 class NoGpuError(ConfigError):
     """The settings ask for a GPU that this machine lacks, so a test may be skipped."""
 

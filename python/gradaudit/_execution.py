@@ -17,8 +17,13 @@ from gradaudit._failures import describe_failure
 from gradaudit._graphs import GraphListener, Graphs
 from gradaudit._native import core
 from gradaudit._noise import Jittering, jittered_hyperparameters
+from gradaudit._ranks.exchange import Exchange
+from gradaudit._ranks.replicas import Replicas
 from gradaudit._run import Run
-from gradaudit._setup import Setup
+from gradaudit._scripts.observer import Observer
+from gradaudit._scripts.process import run_in_process
+from gradaudit._scripts.script import Script
+from gradaudit._setup import Loop, Setup
 from gradaudit._stages import Staging
 from gradaudit._steps import Steps
 from gradaudit._taping.recorder import TapeRecorder
@@ -30,9 +35,15 @@ Progress = Callable[[str, int | None], None]
 
 
 def execute(
-    setup: Setup, plan: core.RunPlan, progress: Progress, listener: GraphListener | None = None
+    setup: Setup,
+    plan: core.RunPlan,
+    progress: Progress,
+    listener: GraphListener | None = None,
+    exchange: Exchange | None = None,
 ) -> core.Trace:
     progress(plan.purpose, None)
+    if isinstance(script := _loop_of(setup, plan), Script):
+        return run_in_process(setup, script, plan, exchange)
     try:
         return Execution(setup, plan, progress, listener).run()
     finally:
@@ -41,19 +52,33 @@ def execute(
             core.free_retired()
 
 
+def _loop_of(setup: Setup, plan: core.RunPlan) -> Loop:
+    return setup.reference if plan.role == core.Role.REFERENCE else setup.train
+
+
 class Execution(GraphListener):
     def __init__(
-        self, setup: Setup, plan: core.RunPlan, progress: Progress, listener: GraphListener | None
+        self,
+        setup: Setup,
+        plan: core.RunPlan,
+        progress: Progress = lambda _purpose, _step: None,
+        listener: GraphListener | None = None,
+        writer: core.RunWriter | None = None,
     ) -> None:
+        """With a `writer`, each step goes there as it ends, and so does any failure."""
         self.device = setup.device
         self.is_reference = plan.role == core.Role.REFERENCE
         self._setup = setup
         self._plan = plan
         self._progress = progress
+        self._writer = writer
+        self._loop = _loop_of(setup, plan)
+        self._is_script = isinstance(self._loop, Script)
+        self._replicas = Replicas()
         self._is_bare = plan.role == core.Role.BARE
         self._steps = Steps(setup.config, plan)
-        self._graphs = Graphs()
-        self._backend = self._backend_type()(setup.config, setup.device, self._graphs)
+        self.graphs = Graphs()
+        self.backend = self._backend_type()(setup.config, setup.device, self.graphs)
         self._staging = Staging(plan.stage)
         self._facts = core.Facts()
         self._result_names: set[str] = set()
@@ -63,11 +88,11 @@ class Execution(GraphListener):
 
         self._tracer = core.Tracer(setup.config, plan)
         self.sites = Sites(self._tracer, bare=self._is_bare)
-        self._watcher = Watcher(self.sites, setup.config.grad_attribute.text)
+        self._watcher = Watcher(self.sites, setup.config)
         self._tape = None
         if plan.tape_captures:
-            self._tape = TapeRecorder(plan, self.device, self._graphs, self._watcher, self._steps)
-        self._graphs.listeners += filter(None, [self, self._steps, listener, self._tape])
+            self._tape = TapeRecorder(plan, self.device, self.graphs, self._watcher, self._steps)
+        self.graphs.listeners += filter(None, [self, self._steps, listener, self._tape])
 
     @property
     def aten_graphs(self) -> dict[torch.fx.GraphModule, str]:
@@ -80,23 +105,23 @@ class Execution(GraphListener):
             self._ended = True
             self._watcher.close()
             self.sites.close()
-            self._graphs.listeners.clear()
+            self.graphs.listeners.clear()
             tape, self._tape = self._tape, None
             trace = self._tracer.close(self._gather_facts(), tape.finish() if tape else None)
         return trace
 
-    def watch(self, things: list[tuple[str, Any]]) -> None:
+    def watch(self, things: list[tuple[str, Any]], *, with_unnamed: bool = False) -> None:
         self._require_running()
         known = len(self._watcher.names)
         for keyword, thing in things:
             self._watcher.watch(thing, keyword)
-        self._watcher.refresh(with_unnamed=False)
-        self._facts.watched_late |= self._graphs.count > 0 and len(self._watcher.names) > known
+        self._watcher.refresh(with_unnamed=with_unnamed)
+        self._facts.watched_late |= self.graphs.count > 0 and len(self._watcher.names) > known
 
     def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
         self._require_running()
         self._has_captured = True
-        call = self._backend.capture(function)
+        call = self.backend.capture(function)
         if isinstance(function, torch.nn.Module):
             module = function
 
@@ -118,11 +143,11 @@ class Execution(GraphListener):
 
     def begin_step(self) -> None:
         self._require_running()
-        if self._graphs.capturing:
+        if self.graphs.capturing:
             raise ConfigError("run.step() belongs around the call of a captured function")
         step = self._steps.begin()
         self._progress(self._plan.purpose, step)
-        if step == 0:
+        if step == 0 and not self._is_script:  # A script's own seed must stand.
             _globals.seed(self._setup.config.seed)
         self._watcher.refresh(with_unnamed=True)
         _wait_for_gpu()
@@ -131,20 +156,22 @@ class Execution(GraphListener):
             self._watcher.observe_state()
             self._tracer.end_start()
         if not self._has_captured:
-            self._graphs.pretending = step in self._plan.variant.capturing_steps
+            self.graphs.pretending = step in self._plan.variant.capturing_steps
 
-    def end_step(self) -> None:
+    def end_step(self, update: core.Update | None = None) -> None:
         self._require_running()
         if self._steps.current is None:
             raise ConfigError("run.end_step() was called outside a step")
-        self._graphs.pretending = False
+        self.graphs.pretending = False
         _wait_for_gpu()
         if self._steps.is_compared or self._plan.tape_from is not None:
             self._watcher.note_batch_norms()
             self._watcher.observe_surviving_grads()
             self._watcher.observe_state()
         if self._steps.is_compared:
-            self._tracer.end_step()
+            self._tracer.end_step(update)
+            if self._writer:
+                self._tracer.flush(self._writer, self._gather_facts())
             if not (self.is_reference or self._watcher.gradients.found):
                 setting = self._setup.config.grad_attribute
                 raise ConfigError(f"{setting.where}: no watched parameter has {setting.text!r}")
@@ -165,7 +192,7 @@ class Execution(GraphListener):
         plan = self._plan
         try:
             with ExitStack() as stack:
-                stack.enter_context(_globals.for_one_run(self._setup))
+                stack.enter_context(_globals.for_one_run(self._setup, is_script=self._is_script))
                 stack.enter_context(_compiler.settings_for_audit(probed=not self._is_bare))
                 stack.enter_context(self._staging.in_force())
                 if self._tape:
@@ -175,55 +202,74 @@ class Execution(GraphListener):
                     stack.enter_context(jittered_hyperparameters(plan.jitter))
                 if plan.variant.without_dropout:
                     stack.enter_context(without_dropout(self._dropouts))
-                stack.enter_context(self._graphs.watching(self.device))
-                loop = self._setup.reference if self.is_reference else self._setup.train
-                loop(Run(self))
+                stack.enter_context(self.graphs.watching(self.device))
+                stack.enter_context(self._replicas.watching())
+                self._call_loop()
         except StopLoop:
-            pass
+            self._facts.stopped = True
         except (ConfigError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             if self._is_users_own_error():
                 raise
             step = self._steps.abandoned if self._steps.current is None else self._steps.current
-            self._facts.failure = describe_failure(error, step, self._graphs.end_error)
+            self._facts.failure = describe_failure(error, step, self.graphs.end_error)
         finally:
-            self._graphs.end_error = None  # Its traceback holds the loop's tensors.
+            self.graphs.end_error = None  # Its traceback holds the loop's tensors.
+
+    def _call_loop(self) -> None:
+        if not isinstance(self._loop, Script):
+            self._loop(Run(self))
+            return
+        # A script cannot ask `run.is_reference`, so its own torch.compile is turned off for it.
+        is_own_reference = self.is_reference and self._setup.reference == self._setup.train
+        Observer(self).run(self._loop, eagerly=is_own_reference and self._setup.backend != "eager")
 
     def _is_users_own_error(self) -> bool:
         """Whether the loop ran just as written, so that no capture can be to blame."""
         plan = self._plan
-        if plan.stage != core.Stage.AS_WRITTEN:
+        if plan.stage != core.Stage.AS_WRITTEN or self._writer:
             return False
         if self.is_reference:
             return not plan.variant.capturing_steps and not plan.variant.without_dropout
-        return self._setup.backend == "eager" and self._graphs.count == 0
+        if self._is_script:
+            return self.graphs.count == 0 and not _torch.has_run_dynamo()
+        return self._setup.backend == "eager" and self.graphs.count == 0
 
     def _gather_facts(self) -> core.Facts:
         facts = self._facts
         facts.backend = self._setup.backend
-        facts.device = str(self.device)
+        parameters = list(self._watcher.parameters())
+        facts.device = str(
+            parameters[0][1].device if self._is_script and parameters else self.device
+        )
+        facts.rank = self._setup.rank
+        facts.is_script = self._is_script
+        facts.replicas = self._replicas.leaders(parameters)
+        facts.hides_micro_batches = self._watcher.shards.hides_micro_batches
         facts.watched = bool(self.sites.probed_names) or not self._watcher.is_empty
         facts.names = self._watcher.names | self.sites.probed_names
         facts.results = self._result_names - facts.names
         facts.optimized = self._watcher.optimized()
-        facts.replays = [self._steps.replays[number] for number in range(self._graphs.count)]
+        facts.replays = [self._steps.replays[number] for number in range(self.graphs.count)]
         facts.replay_steps = self._steps.with_replays
-        facts.asked_if_capturing = self._graphs.asked_if_capturing
+        facts.asked_if_capturing = self.graphs.asked_if_capturing
         facts.dropouts = self._dropouts
-        counts = zip(_torch.compile_counts(), self._graphs.compiled_before, strict=True)
+        counts = zip(_torch.compile_counts(), self.graphs.compiled_before, strict=True)
         facts.compilation = core.Compilation(*(now - before for now, before in counts))
         is_same_loop = self._setup.reference == self._setup.train
-        facts.compiles_same_loop = is_same_loop and isinstance(self._backend, CompileBackend)
+        facts.compiles_same_loop = is_same_loop and isinstance(self.backend, CompileBackend)
         facts.has_other_reference = not is_same_loop
         facts.batch_norms = self._watcher.batch_norms
         facts.captures = self._has_captured
         self._staging.add_nodes_to(facts)
-        facts.limits = self._backend.limits()
+        facts.limits = [] if self._is_script else self.backend.limits()
+        if facts.hides_micro_batches:
+            facts.limits = [*facts.limits, "the sums of micro-batches that FSDP did not reduce"]
         return facts
 
     def _observe_result(self, result: Any, name: str) -> None:
-        if not (self._is_bare and self._graphs.capturing):
+        if not (self._is_bare and self.graphs.capturing):
             self.sites.observe_all(result, name, Kind.VALUE)
 
     def _require_running(self) -> None:

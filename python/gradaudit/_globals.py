@@ -1,14 +1,32 @@
 """The process-wide settings of a run, and their way back."""
 
+import dataclasses
 import random
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from gradaudit._native import core
 from gradaudit._setup import Setup
+
+_NOT_DETERMINISTIC = "does not have a deterministic implementation"
+
+_Result = TypeVar("_Result")
+
+
+def with_determinism(setup: Setup, work: Callable[[Setup], _Result]) -> _Result:
+    """Under `auto`, strict comes first, because some kernels are deterministic only then."""
+    try:
+        return work(setup)
+    except RuntimeError as error:
+        is_auto = setup.config.deterministic == core.Determinism.AUTO
+        if not is_auto or _NOT_DETERMINISTIC not in str(error):
+            raise
+    return work(dataclasses.replace(setup, determinism="where possible"))
 
 
 def seed(value: int) -> None:
@@ -18,9 +36,10 @@ def seed(value: int) -> None:
 
 
 @contextmanager
-def for_one_run(setup: Setup) -> Iterator[None]:
+def for_one_run(setup: Setup, *, is_script: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        if setup.device.type == "cuda":
+        # A script may yet choose its GPUs, which it cannot once CUDA has started.
+        if setup.device.type == "cuda" and (not is_script or ":" in setup.config.device.text):
             stack.enter_context(torch.cuda.device(setup.device))
             # A failed capture leaves its stream current.
             stack.callback(torch.cuda.set_stream, torch.cuda.current_stream(setup.device))
@@ -50,6 +69,9 @@ def _set_determinism(stack: ExitStack, setup: Setup) -> None:
     if setup.determinism == "off":
         return
     torch.use_deterministic_algorithms(True, warn_only=setup.determinism == "where possible")
+    if setup.determinism == "where possible":
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", f".*{_NOT_DETERMINISTIC}")
     # Filling adds kernels, and would hide reads of memory that nothing has written.
     settings: Any = torch.utils.deterministic
     stack.callback(

@@ -14,7 +14,10 @@ from gradaudit._patching import patched
 
 
 class GraphListener:
-    """Graphs are numbered from 0. The first two calls come from within the capture."""
+    """Graphs are numbered from 0."""
+
+    def before_capture(self) -> None:
+        """Of a CUDA graph. The next two calls come from within the capture."""
 
     def capture_began(self, number: int) -> None:
         pass
@@ -24,6 +27,9 @@ class GraphListener:
 
     def replaying(self, number: int) -> None:
         pass
+
+    def replayed(self, number: int) -> None:
+        """Of a CUDA graph, once it has been launched."""
 
 
 @dataclass
@@ -78,6 +84,8 @@ class Graphs:
         begin, end, replay = graph_type.capture_begin, graph_type.capture_end, graph_type.replay
 
         def capture_begin(graph: Any, pool: Any = None, *args: Any, **kwargs: Any) -> None:
+            for listener in self.listeners:
+                listener.before_capture()
             # A failed capture does not tell its pool, which cleaning up needs.
             pool = torch.cuda.graph_pool_handle() if pool is None else pool
             was_capturing, self.capturing = self.capturing, True
@@ -105,6 +113,8 @@ class Graphs:
         def counted_replay(graph: Any, *args: Any, **kwargs: Any) -> None:
             self.replaying(graph)
             replay(graph, *args, **kwargs)
+            for listener in self.listeners:
+                listener.replayed(self._number(graph))
 
         def answer(asked_by_torch: bool) -> bool:
             # Optimizers that find a capture demand `capturable`, even of CPU tensors.

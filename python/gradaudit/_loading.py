@@ -12,19 +12,24 @@ from typing import Any
 
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
+from gradaudit._scripts.script import Script
 
 _put_away: dict[Path, dict[str, ModuleType]] = {}
 
 
-def load_loop(target: core.Located, folder: Path, stack: ExitStack) -> Callable[[Any], object]:
-    """`target` is FILE.py:FUNCTION or MODULE:FUNCTION, relative to `folder`."""
+def load_loop(
+    target: core.LoopTarget, folder: Path, stack: ExitStack
+) -> Callable[[Any], object] | Script:
+    """`target` is FILE.py:FUNCTION, MODULE:FUNCTION or a script, relative to `folder`."""
+    if target.is_script:
+        return Script(_find_file(target.text, target, folder), tuple(target.arguments), folder)
     place, _, function = target.text.rpartition(":")
     if not place or not function:
         raise ConfigError(
             f"{target.where}: expected FILE.py:FUNCTION or MODULE:FUNCTION; got {target.text!r}"
         )
     if place.endswith(".py"):
-        found: Any = _import_file((folder / Path(place).expanduser()).resolve(), target, stack)
+        found: Any = _import_file(_find_file(place, target, folder), target, stack)
     else:
         found = _import_module(place, folder, target, stack)
     for name in function.split("."):
@@ -75,10 +80,15 @@ def _lies_in(module: ModuleType, folder: Path) -> bool:
     return any(place and Path(place).parent == folder for place in places)
 
 
-def _import_file(path: Path, target: core.Located, stack: ExitStack) -> ModuleType:
+def _find_file(name: str, target: core.Located, folder: Path) -> Path:
+    path = (folder / Path(name).expanduser()).resolve()
     if not path.is_file():
         hint = _hint(path.name, [file.name for file in path.parent.glob("*.py")])
         raise ConfigError(f"{target.where}: there is no file {path}{hint}")
+    return path
+
+
+def _import_file(path: Path, target: core.Located, stack: ExitStack) -> ModuleType:
     _search_first(path.parent, stack)
     name = path.stem
     while name in sys.modules:

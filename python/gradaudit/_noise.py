@@ -10,7 +10,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradaudit import _tree
+from gradaudit import _torch, _tree
 from gradaudit._native import core
 from gradaudit._ops import Call, OpMode
 
@@ -28,7 +28,7 @@ class Jittering(OpMode):
     def handle(self, call: Call) -> Any:
         result = call.run()
         step = self._current_step()
-        if step is None:
+        if step is None or _torch.is_collective(call.namespace):  # Its result may be in flight.
             return result
         results = _tree.tensors(result)
         outputs = [tensor for tensor, new in zip(results, call.is_new(results), strict=True) if new]

@@ -28,7 +28,16 @@ class Call:
         self.namespace, _, self.name = _torch.op_name(self.op).partition("::")
 
     def run(self) -> Any:
-        return self.op(*self.args, **self.kwargs)
+        result = self.op(*self.args, **self.kwargs)
+        # On a CPU, nothing else would order a replay's next op or a probe behind a collective.
+        is_collective = self.namespace in ("c10d", "_c10d_functional")
+        is_blocking = is_collective and not any(word in self.name for word in ("send", "recv"))
+        if is_blocking and not any(tensor.is_cuda for tensor in self.tensors()):
+            _torch.wait_for_collective(result, is_functional=self.namespace != "c10d")
+            # gloo copies its result out again on every wait, from a buffer that no replay fills.
+            if self.namespace == "c10d" and "reduce_scatter" in self.name:
+                return result[0], _torch.finished_work(result[0])
+        return result
 
     @property
     def is_allocation(self) -> bool:
@@ -62,6 +71,11 @@ class Call:
 
     def writes(self) -> list[Operand]:
         """The arguments that it writes."""
+        if self.namespace == "c10d" and self.name.endswith("_"):  # Their schemas do not say so.
+            parameter, value = next(self.arguments())
+            return _operands(parameter.name, value)
+        if self.name == "all_gather_copy_in":  # Nor does that of FSDP's.
+            return [operand for operand in self.reads() if operand[0] == "all_gather_output"]
         # Batch norm's schema does not own up to its running statistics.
         trains = "batch_norm" in self.name and "backward" not in self.name
         trains = trains and any(p.name == "training" and value for p, value in self.arguments())
@@ -101,6 +115,8 @@ class OpMode(_torch.TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if any(map(_torch.is_distributed_type, types)):
+            return NotImplemented  # The DTensor turns it into local ops, which come back here.
         if not isinstance(func, _torch.OpOverload):
             return func(*args, **(kwargs or {}))
         return self.handle(Call(func, args, kwargs or {}))

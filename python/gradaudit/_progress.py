@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_display() -> Iterator[Callable[[str, int | None], None]]:
+def progress_display(*, enabled: bool) -> Iterator[Callable[[str, int | None], None]]:
     """A line on standard error that is gone afterwards; nothing unless that is a terminal."""
-    if not sys.stderr.isatty():
+    if not (enabled and sys.stderr.isatty()):
         yield lambda _purpose, _step: None
         return
 

@@ -14,8 +14,10 @@ import torch
 from gradaudit._errors import ConfigError, NoGpuError
 from gradaudit._loading import load_loop
 from gradaudit._native import core
+from gradaudit._ranks.exchange import is_distributed
+from gradaudit._scripts.script import Script
 
-Loop = Callable[[Any], object]
+Loop = Callable[[Any], object] | Script
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 Determinism = Literal["strict", "where possible", "off"]
 
@@ -28,43 +30,50 @@ class Setup:
     device: torch.device
     backend: str  # Never "auto".
     determinism: Determinism
+    rank: int
 
 
 def prepare(source: ConfigSource, settings: Mapping[str, Any], stack: ExitStack) -> Setup:
     """`settings` win over the config. `stack` undoes what importing the loops changes."""
     config = core.Config()
-    folder = Path.cwd()
-    layers = [("settings", settings)]
-    if isinstance(source, Mapping):
-        layers.insert(0, ("config", source))
-    elif isinstance(source, (str, os.PathLike)):
-        config.read_file(source)
-        folder = Path(source).absolute().parent
-    elif source is not None:
-        raise ConfigError(f"config must be a path or a mapping; got {type(source).__name__}")
-
-    loops: dict[str, Loop] = {}
-    folders = dict.fromkeys(("train", "reference"), folder)
-    for origin, layer in layers:
-        values = dict(layer)
-        for key in folders.keys() & values.keys():
-            folders[key] = Path.cwd()
-            loops.pop(key, None)
-            if callable(values[key]):
-                loops[key], values[key] = values[key], None
-        config.read_settings(_as_yaml(values, origin), origin)
+    folder = Path(source).absolute().parent if isinstance(source, (str, os.PathLike)) else None
+    given = read_config(source, settings, config)
+    loops: dict[str, Loop] = {key: loop for key, loop in given.items() if callable(loop)}
 
     device = _choose_device(config.device)
     backend = _choose_backend(config.backend, device)
     for key, target in (("train", config.train), ("reference", config.reference)):
         if target is not None:
-            loops[key] = load_loop(target, folders[key], stack)
+            loops[key] = load_loop(
+                target, folder if folder and key not in given else Path.cwd(), stack
+            )
     if "train" not in loops:
         prefix = f"{source}: " if isinstance(source, (str, os.PathLike)) else ""
         raise ConfigError(f"{prefix}no loop to audit; name one, as in `train: train.py:train`")
     train = loops["train"]
     determinism: Determinism = "off" if config.deterministic == core.Determinism.OFF else "strict"
-    return Setup(config, train, loops.get("reference", train), device, backend, determinism)
+    rank = torch.distributed.get_rank() if is_distributed() else 0
+    return Setup(config, train, loops.get("reference", train), device, backend, determinism, rank)
+
+
+def read_config(
+    source: ConfigSource, settings: Mapping[str, Any], config: core.Config
+) -> dict[str, Any]:
+    """Adds both to `config`. Returns the loops that come from no file, functions among them."""
+    layers = [("settings", settings)]
+    if isinstance(source, Mapping):
+        layers.insert(0, ("config", source))
+    elif isinstance(source, (str, os.PathLike)):
+        config.read_file(source)
+    elif source is not None:
+        raise ConfigError(f"config must be a path or a mapping; got {type(source).__name__}")
+    given: dict[str, Any] = {}
+    for origin, layer in layers:
+        loops = {key: layer[key] for key in ("train", "reference") if key in layer}
+        given.update(loops)
+        functions = {key: None for key, loop in loops.items() if callable(loop)}
+        config.read_settings(_as_yaml({**layer, **functions}, origin), origin)
+    return given
 
 
 def _as_yaml(values: dict[str, Any], origin: str) -> str:

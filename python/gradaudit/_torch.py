@@ -160,10 +160,85 @@ def compile_counts() -> CompileCounts:
     )
 
 
+def has_run_dynamo() -> bool:
+    """Whether it has begun to compile anything in this process."""
+    return "torch._dynamo" in sys.modules and torch._dynamo.convert_frame.FRAME_COUNTER > 0
+
+
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside what `torch.compile` returns for one; any other module itself."""
     inner: torch.nn.Module | None = dict(module.named_children()).get("_orig_mod")
     return module if inner is None else inner
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside any wrappers of torch.compile and DDP."""
+    is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+    inner = cast(torch.nn.Module, module.module) if is_ddp else uncompiled(module)
+    return module if inner is module else unwrapped(inner)
+
+
+def call_override(module: torch.nn.Module) -> Any:
+    return vars(module).get("_compiled_call_impl")
+
+
+def override_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    """Calls of the module go to `call`, as after `module.compile()`. Copies do not inherit it."""
+    if call is None:
+        del vars(module)["_compiled_call_impl"]
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Runs the module's hooks and forward, whatever overrides its calls."""
+    return module._call_impl
+
+
+def is_torchs_own(module: torch.nn.Module) -> bool:
+    """Whether the compiler or a tracer made it."""
+    return type(module).__module__.startswith(("torch._", "torch.fx", "torch.jit"))
+
+
+def is_distributed_type(kind: type) -> bool:
+    """Whether it is DTensor, without importing that."""
+    return hasattr(kind, "_local_tensor")
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    return is_distributed_type(type(tensor))
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor; any other tensor itself."""
+    if not is_distributed(tensor):
+        return tensor
+    local: Any = cast(Any, tensor)._local_tensor
+    return cast(torch.Tensor, local.wait() if hasattr(local, "trigger_wait") else local)
+
+
+def is_collective(namespace: str) -> bool:
+    return namespace.lstrip("_").startswith(("c10d", "dtensor", "fsdp"))
+
+
+def wait_for_collective(result: Any, *, is_functional: bool) -> None:
+    """`result` is what its op returned."""
+    for part in result if isinstance(result, (tuple, list)) else [result]:
+        if isinstance(part, torch.ScriptObject):
+            torch._C._distributed_c10d.Work.unbox(part).wait()
+        elif is_functional and type(part) is torch.Tensor:
+            torch.ops._c10d_functional.wait_tensor(part)
+
+
+def finished_work(value: Any) -> Any:
+    """As an op of c10d returns it."""
+    future: Any = torch.futures.Future()
+    future.set_result(value)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def uncompiled_path(path: str) -> str:

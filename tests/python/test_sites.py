@@ -16,7 +16,7 @@ from loops import adam, assert_bitwise, batches, loop, mlp, sgd, where
 def reference_records(train, device="cpu", step=0):
     setup = prepare(None, {"train": train, "device": device}, None)
     trace = execute(setup, core.RunPlan(core.Role.REFERENCE), lambda *_: None)
-    return trace.records(step)
+    return trace.steps[step].records
 
 
 def norms(records, name, kind):

@@ -28,6 +28,7 @@ class ReplayBackend(GraphBackend):
         with ExitStack() as stack:
             stack.enter_context(graph.running())
             stack.enter_context(_recording_generators(graph, self.device))
+            stack.enter_context(graph.recording_resizes())
             syncs = stack.enter_context(host_syncs.refusing(self.device))
             stack.enter_context(_Recording(graph, syncs))
             stack.enter_context(self.graphs.emulated_capture(graph))
@@ -55,6 +56,23 @@ class _EmulatedGraph:
             self.held[storage] += 1
             self._extents[storage] = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
         return tensor.detach()
+
+    @contextmanager
+    def recording_resizes(self) -> Iterator[None]:
+        """FSDP frees and refills storages within a step. In a CUDA graph, that memory stays."""
+        resize = torch.UntypedStorage.resize_
+        resized: list[torch.UntypedStorage] = []
+
+        def recorded(storage: torch.UntypedStorage, size: int) -> Any:
+            resized.append(storage)
+            self.actions.append(lambda: resize(storage, size))
+            return resize(storage, size)
+
+        with patched(torch.UntypedStorage, "resize_", recorded):
+            yield
+        for key, (storage, _) in list(self._extents.items()):
+            if any(storage is other for other in resized):
+                self._extents[key] = storage, storage.nbytes()
 
     @contextmanager
     def running(self) -> Iterator[None]:

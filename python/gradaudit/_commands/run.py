@@ -25,7 +25,10 @@ def main(arguments: argparse.Namespace) -> int:
     settings = {key: value for key, value in given.items() if value is not None}
     config = arguments.target
     if config.endswith(".py"):
-        raise ConfigError(f"{config}: name the loop too, as in {config}:train")
+        raise ConfigError(
+            f"{config}: name the loop too, as in {config}:train; for a script as it is, write a "
+            f"config with train: {{script: [{config}]}}"
+        )
     if ":" in config and not config.lower().endswith((".yaml", ".yml")):
         settings["train"], config = config, None
 
@@ -37,10 +40,13 @@ def main(arguments: argparse.Namespace) -> int:
             raise ConfigError(f"{folder}: cannot make this folder: {error.strerror}") from None
 
     from gradaudit._audit import run_audit
+    from gradaudit._ranks.launch import process_group
 
-    with progress_display() as progress:
-        report = run_audit(config, settings, progress, folder)
-    if folder and not any(folder.iterdir()):
-        print(f"{folder}: the backend made no graph that could be written", file=sys.stderr)
-    output.deliver(report, arguments)
+    with process_group() as is_speaker:
+        with progress_display(enabled=is_speaker) as progress:
+            report = run_audit(config, settings, progress, folder)
+        if is_speaker:
+            if folder and not any(folder.iterdir()):
+                print(f"{folder}: the backend made no graph that could be written", file=sys.stderr)
+            output.deliver(report, arguments)
     return output.STATUS[report.verdict]

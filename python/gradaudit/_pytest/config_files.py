@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from gradaudit._errors import ConfigError
+from gradaudit._errors import ConfigError, RemoteError
 from gradaudit._pytest.auditing import audit_in_test
 
 SUFFIXES = (".gradaudit.yaml", ".gradaudit.yml")
@@ -28,7 +28,7 @@ class ConfigItem(pytest.Item):
         from gradaudit._source import user_traceback
 
         is_verdict = excinfo.traceback[-1].name == "assert_ok"
-        if is_verdict or isinstance(excinfo.value, ConfigError):
+        if is_verdict or isinstance(excinfo.value, (ConfigError, RemoteError)):
             return str(excinfo.value)
         return user_traceback(excinfo.value)
 

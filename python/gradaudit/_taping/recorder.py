@@ -92,6 +92,10 @@ class TapeRecorder(GraphListener):
             return
         (graph, mode), self._capture = self._capture, None
         mode.__exit__(None, None, None)
+        # FSDP gives a storage its memory within the step, and takes it away again.
+        for storage in list(graph.borrowed):
+            if self._storages[storage].is_alive_at(0, 0):
+                del graph.borrowed[storage]
         self._taper.end_graph(graph.index, self._bindings())
         if self._first_step is not None:
             for name, tensor in self._watcher.bound_tensors():

@@ -69,7 +69,7 @@ class Sites:
             if _is_selected(name, kind) and _is_plain(tensor):
                 torch.ops.gradaudit.observe.default(tensor, name, kind, _RECORDER, unless)
         elif self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
-            core.observe(tensor, name, core.Kind(kind), _RECORDER, unless)
+            core.observe(_torch.local_part(tensor), name, core.Kind(kind), _RECORDER, unless)
 
     def observe_all(self, value: Any, name: str, kind: int) -> None:
         for site, tensor in _tree.named_tensors(value, name):
@@ -82,6 +82,8 @@ class Sites:
         if torch.compiler.is_dynamo_compiling():
             if _is_selected(name, Kind.GRAD) and _is_plain(tensor):
                 torch.ops.gradaudit.observe_grad.default(tensor, name, _RECORDER)
+        elif self.selects(name, Kind.GRAD) and _torch.is_distributed(tensor):
+            tensor.register_hook(lambda grad: self.observe(grad, name, Kind.GRAD))
         elif self.selects(name, Kind.GRAD):
             core.observe_grad(tensor, name, _RECORDER)
 

@@ -95,6 +95,8 @@ class Updates:
             name, grad = self._name_of(parameter), self._gradients.of(parameter)
             if name is None or grad is None or not self._sites.selects(name, Kind.FINAL_GRAD):
                 continue
+            if any(place.is_partial() for place in getattr(grad, "placements", ())):
+                continue  # A DTensor that the update itself reduces.
             if inverse is not None:
                 grad = grad.detach() * inverse.reshape(()).to(grad.device)
             unless = skipped.to(grad.device).float() if isinstance(skipped, torch.Tensor) else None

@@ -10,8 +10,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradaudit import _torch, _tree
 from gradaudit._captured import original
 from gradaudit._errors import ConfigError
+from gradaudit._native import core
 from gradaudit._watching.gradients import Gradients
 from gradaudit._watching.modules import wrap_forward
+from gradaudit._watching.shards import Shards
 from gradaudit._watching.sites import Kind, Sites
 from gradaudit._watching.updates import Updates, parameters_of
 
@@ -23,9 +25,10 @@ def _dotted(prefix: str, name: str) -> str:
 
 
 class Watcher:
-    def __init__(self, sites: Sites, grad_attribute: str) -> None:
+    def __init__(self, sites: Sites, config: core.Config) -> None:
         self._sites = sites
-        self.gradients = Gradients(grad_attribute, sites)
+        self.gradients = Gradients(config.grad_attribute.text, sites)
+        self.shards = Shards(sites, with_contributions=config.accumulates)
         self.batch_norms: set[str] = set()
         self._roots: list[Any] = []
         self._modules: dict[int, tuple[str, str, torch.nn.Module]] = {}  # Name and tensors' prefix.
@@ -46,13 +49,13 @@ class Watcher:
         return self._updates.optimized()
 
     def name_of_module(self, module: torch.nn.Module) -> str | None:
-        entry = self._modules.get(id(module))
+        entry = self._modules.get(id(_torch.unwrapped(module)))
         return None if entry is None else entry[0]
 
     def watch(self, thing: Any, keyword: str) -> None:
         """`keyword` is empty for a positional argument."""
         if isinstance(thing, torch.nn.Module):
-            thing = _torch.uncompiled(original(thing))
+            thing = _torch.unwrapped(original(thing))
         if any(thing is root for root in self._roots):
             return
         if isinstance(thing, torch.nn.Module):
@@ -87,8 +90,16 @@ class Watcher:
         for name, leaf in self._leaves(with_unnamed=with_unnamed):
             self._leaf_names[leaf] = name
             self.names.add(name)
-            self.gradients.hook(leaf, name)
+            if _torch.is_distributed(leaf):
+                self.shards.hook(leaf, name)
+            elif name not in self.shards.names:  # Or it is FSDP's stand-in.
+                self.gradients.hook(leaf, name)
+        for _, _, module in self._modules.values():
+            self.shards.follow_stand_ins(module, self._leaf_names)
         self._updates.refresh()
+
+    def parameters(self) -> Named:
+        return self._leaves(with_unnamed=True)
 
     def observe_surviving_grads(self) -> None:
         for name, leaf in self._leaves(with_unnamed=True):
@@ -141,6 +152,7 @@ class Watcher:
     def close(self) -> None:
         self._updates.close()
         self.gradients.close()
+        self.shards.close()
         for unwrap in reversed(self._unwraps):
             unwrap()
         self._unwraps.clear()

@@ -1,0 +1,181 @@
+#include "checks/diff.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "checks/audit.h"
+#include "checks/ranks.h"
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+class Differ {
+ public:
+  Differ(const Config& config, const Recording& reference, const Recording& candidate)
+      : config_(config), reference_(reference), candidate_(candidate) {
+    // One rank's records at a time are in memory, with the digests of all.
+    for (int rank = 0; rank < reference.ranks && reference.ranks > 1; ++rank) {
+      reference_ranks_.push_back(digest(config, read(reference, rank)));
+      candidate_ranks_.push_back(digest(config, read(candidate, rank)));
+    }
+  }
+
+  [[nodiscard]] Report compare_rank(int rank) const {
+    auto reference = std::make_shared<Trace>(read(reference_, rank));
+    auto candidate = std::make_shared<Trace>(read(candidate_, rank));
+    reference->ranks = reference_ranks_;
+    candidate->ranks = candidate_ranks_;
+    std::vector<Obstacle> obstacles;
+    std::vector<std::string>& gaps = candidate->facts.limits;
+    account_for_end(reference_, *reference, *candidate, gaps, obstacles);
+    account_for_end(candidate_, *candidate, *reference, gaps, obstacles);
+    keep_common_steps(*reference, *candidate);
+
+    Facts& facts = candidate->facts;
+    facts.backend = "eager";  // Nothing need have been captured.
+    facts.has_other_reference = true;
+    facts.compiles_same_loop = false;
+    auto bare = std::make_shared<Trace>();
+    bare->facts = facts;
+    Parity parity = compare_runs(config_, reference, candidate, bare);
+    parity.add_stored_noise = [&](Noise& noise) {
+      for (int run = 1; run <= reference_.noise_runs(rank); ++run) {
+        Trace jittered = read(reference_, rank, run);
+        if (reference->start.empty()) jittered.start.clear();
+        noise.add(*reference, jittered);
+      }
+    };
+    Runs runs(nullptr);
+    Report report = conclude(config_, runs, parity);
+    report.title = concat(reference_.path.string(), " vs ", candidate_.path.string());
+    report.backend = "diff";
+    add_limits(parity, rank, report);
+    if (report.verdict != Verdict::Fail && !obstacles.empty()) {
+      report.verdict = Verdict::Inconclusive;
+      report.summary = "a recording ended early";
+      report.obstacles = obstacles;
+    }
+    return report;
+  }
+
+ private:
+  // Only what both recordings probed, in the config's steps.
+  [[nodiscard]] Trace read(const Recording& recording, int rank, int noise = 0) const {
+    Trace trace = recording.read(rank, noise);
+    const auto is_unshared = [this](const Record& record) {
+      return !select(reference_.config, record.site) || !select(candidate_.config, record.site);
+    };
+    std::erase_if(trace.start, is_unshared);
+    for (Step& step : trace.steps) std::erase_if(step.records, is_unshared);
+    keep_steps(trace, config_.first_step, config_.end_step.value_or(kEndless));
+    return trace;
+  }
+
+  static void keep_steps(Trace& trace, int first, int end) {
+    if (!trace.steps.empty() && trace.steps[0].index < first) trace.start.clear();
+    std::erase_if(trace.steps,
+                  [=](const Step& step) { return step.index < first || step.index >= end; });
+  }
+
+  static int end_of(const Trace& trace) {
+    return trace.steps.empty() ? 0 : trace.steps.back().index + 1;
+  }
+
+  // A script that ended by itself is not made to look as long as the other.
+  static void keep_common_steps(Trace& one, Trace& other) {
+    int first = 0;
+    int end = kEndless;
+    for (const Trace* trace : {&one, &other}) {
+      if (!trace->steps.empty()) first = std::max(first, trace->steps[0].index);
+      if (trace->is_cut_off || trace->facts.stopped || trace->facts.failure) {
+        end = std::min(end, end_of(*trace));
+      }
+    }
+    keep_steps(one, first, end);
+    keep_steps(other, first, end);
+    if (one.start.empty()) other.start.clear();
+  }
+
+  void account_for_end(const Recording& recording, Trace& trace, const Trace& other,
+                       std::vector<std::string>& gaps, std::vector<Obstacle>& obstacles) const {
+    const std::string name = recording.path.string();
+    Facts& facts = trace.facts;
+    const bool blames_capture = &recording == &candidate_ && !other.facts.failure &&
+                                (!facts.replays.empty() || facts.compilation.graphs > 0);
+    if (facts.failure && !blames_capture) {
+      obstacles.push_back({concat("in ", name, ", ", facts.failure->message),
+                           "mend the script, and record it again"});
+      facts.failure.reset();
+      facts.stopped = true;
+    } else if (trace.is_cut_off && trace.steps.empty()) {
+      obstacles.push_back({name + " was cut off before a step ended", "record it again"});
+    } else if (trace.is_cut_off || (facts.stopped && end_of(trace) < end_of(other))) {
+      gaps.push_back(concat("steps from ", end_of(trace), " on, where ", name,
+                            trace.is_cut_off ? " was cut off" : " ends"));
+    }
+  }
+
+  void add_limits(const Parity& parity, int rank, Report& report) const {
+    if (std::ranges::any_of(parity.probed.comparison.outcomes, &Outcome::needs_values)) {
+      report.coverage.not_checked.emplace_back(
+          "single elements: traces hold no values, so tolerances were judged by L2 errors");
+    }
+    if (!report.findings.empty() && report.findings[0].evidence.contains("relative_error") &&
+        !report.findings[0].evidence.contains("different_inputs") &&
+        may_be_rounding(config_, parity) && reference_.noise_runs(rank) == 0) {
+      report.notes.push_back({.message = "the reference has no noise runs, so any changed bit "
+                                         "fails; record it with --noise, or set a tolerance"});
+    }
+  }
+
+  static constexpr int kEndless = std::numeric_limits<int>::max();
+
+  const Config& config_;
+  const Recording& reference_;
+  const Recording& candidate_;
+  std::vector<Trace> reference_ranks_;
+  std::vector<Trace> candidate_ranks_;
+};
+
+// What the two recordings say differently of where they come from.
+std::optional<Finding> provenance_note(const Recording& reference, const Recording& candidate) {
+  const Json one = Json::parse(reference.provenance);
+  const Json other = Json::parse(candidate.provenance);
+  std::vector<std::string> changes;
+  if (reference.config.seed != candidate.config.seed) {
+    changes.push_back(concat("seed (", reference.config.seed, ", ", candidate.config.seed, ")"));
+  }
+  for (const char* key : {"torch", "cuda", "device", "commit"}) {
+    const auto text = [key](const Json& json) {
+      return json.contains(key) && json[key].is_string() ? json[key].get<std::string>() : "none";
+    };
+    if (text(one) != text(other))
+      changes.push_back(concat(key, " (", text(one), ", ", text(other), ")"));
+  }
+  if (changes.empty()) return std::nullopt;
+  return Finding{.message = "the recordings differ in " + join(changes, ", ")};
+}
+
+}  // namespace
+
+Report diff(const Config& config, const Recording& reference, const Recording& candidate) {
+  if (reference.ranks != candidate.ranks) {
+    throw ConfigError(
+        printable(concat(reference.path.string(), " has ", counted(reference.ranks, "rank"),
+                         " and ", candidate.path.string(), " has ", candidate.ranks,
+                         "; each rank is compared with its own counterpart")));
+  }
+  const Differ differ(config, reference, candidate);
+  std::vector<Report> reports;
+  std::vector<std::string> ballots;
+  for (int rank = 0; rank < reference.ranks; ++rank) {
+    ballots.push_back(ballot_of(reports.emplace_back(differ.compare_rank(rank))));
+  }
+  Report& report = reports[elect(ballots)];
+  if (reference.ranks > 1) speak_for_all(report, ballots);
+  if (auto note = provenance_note(reference, candidate)) report.notes.push_back(*note);
+  return std::move(report);
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,1 @@
+"""Audits whose loop runs on several ranks of torch.distributed."""

@@ -1,0 +1,1 @@
+"""Runs unchanged training scripts, each run in a process of its own."""
