@@ -12,5 +12,5 @@ set_target_properties(_core PROPERTIES SKIP_BUILD_RPATH ON)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
 configure_file(gradaudit/_build.py.in _build.py @ONLY)
-install(TARGETS _core DESTINATION gradaudit)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build.py DESTINATION gradaudit)
+install(TARGETS _core DESTINATION gradaudit COMPONENT python)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build.py DESTINATION gradaudit COMPONENT python)

@@ -1,4 +1,4 @@
-// One file of a stored run. docs/traces.md describes it.
+// One file of a stored run. docs/scripts.md describes it.
 #pragma once
 
 #include <cstdint>

@@ -1,0 +1,14 @@
+// Runs a C++ loop once, and returns its trace.
+#pragma once
+
+#include "gradaudit/gradaudit.h"
+#include "src/config.h"
+#include "src/run_plan.h"
+#include "src/trace.h"
+
+namespace gradaudit {
+
+// `known` has the backend, the device, and whether the reference is another loop.
+Trace execute(const Loop& loop, const Config& config, const RunPlan& plan, const Facts& known);
+
+}  // namespace gradaudit

@@ -1,0 +1,97 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "src/config_reader.h"
+#include "src/config_writer.h"
+#include "src/store/files.h"
+#include "src/store/safetensors.h"
+#include "src/store/step_file.h"
+#include "src/store/transport.h"
+#include "tests/records.h"
+
+namespace gradaudit::testing {
+namespace {
+
+Trace sample() {
+  Trace trace;
+  trace.facts = {.backend = "eager", .rank = 3, .replicas = {{"w", 1}}, .names = {"w", "é\n"}};
+  trace.facts.failure = {.step = 2, .message = "oops", .source = Source{"a.py", 7, "x"}};
+  trace.unreadable = {{{"s", Kind::SurvivingGrad}, "a sparse tensor"}};
+  trace.start = {record("w", Kind::State, normal(300, 1))};
+  trace.steps = {{5, {value<float>({1, -1e9F, NAN, INFINITY}, true), value<float>({}, true)}}};
+  trace.tape.ops = {{.name = "aten.add", .inputs = {{.storage = ~0ULL, .shape = {2, 3}}}}};
+  trace.tape.fingerprints[{4, 1}] = fingerprint<double>({1e308, 1e308, 1e308, 1e308});
+  return trace;
+}
+
+TEST(Store, ChecksumsAsZlibDoes) {
+  EXPECT_EQ(store::crc32("6789", store::crc32("12345")), 0xCBF43926U);
+}
+
+TEST(Store, ATraceSurvivesItsJourney) {
+  const Trace sent = sample();
+  const Trace got = unpack_trace(pack(sent));
+  EXPECT_EQ(pack(got), pack(sent));
+  const Record& before = sent.steps[0].records[0];
+  const Record& after = got.steps.at(0).records.at(0);
+  EXPECT_EQ(*after.values, *before.values);
+  EXPECT_EQ(after.fingerprint.hash, before.fingerprint.hash);
+  EXPECT_EQ(after.fingerprint.mask_sketch, before.fingerprint.mask_sketch);
+  EXPECT_EQ(got.start.at(0).fingerprint.sketch, sent.start[0].fingerprint.sketch);
+  EXPECT_EQ(got.facts.names, sent.facts.names);
+  EXPECT_EQ(got.unreadable, sent.unreadable);
+  EXPECT_EQ(got.tape.ops.at(0).inputs.at(0).storage, ~0ULL);
+  EXPECT_EQ(got.tape.fingerprints.at({4, 1}).norm, INFINITY);
+}
+
+TEST(Store, NoChangedByteAndNoCutGoesUnnoticed) {
+  const Trace trace = sample();
+  const std::string bytes = store::encode_step(trace.steps[0], trace);
+  for (std::size_t at = 0; at < bytes.size(); at += at < 2000 ? 1 : 97) {
+    Trace ignored;
+    std::string changed = bytes;
+    changed[at] = static_cast<char>(changed[at] ^ 1);
+    EXPECT_THROW(store::decode_step(changed, ignored), TraceError) << at;
+    EXPECT_THROW(store::decode_step(bytes.substr(0, at), ignored), TraceError) << at;
+  }
+}
+
+TEST(Store, RefusesImpossibleContentUnderARightChecksum) {
+  const Trace trace = sample();
+  const std::string bytes = store::encode_step(trace.steps[0], trace);
+  for (const auto& [right, wrong] : std::vector<std::pair<std::string, std::string>>{
+           {R"("shape":[4])", R"("shape":[-4])"},
+           {R"("shape":[4])", R"("shape":[5])"},
+           {R"("shape":[4])", R"("shape":[4294967296,4294967296])"},
+           {R"("sketch":0)", R"("sketch":9)"},
+           {R"("step":5)", R"("step":1e99)"},
+           {R"("step":5)", R"("step":2147483647)"},
+           {R"("replays":[])", R"("replays":[2147483647,2147483647])"},
+           {"float32", "float33"},
+           {R"("kind":"value")", R"("kind":7)"}}) {
+    store::TensorFile file = store::from_safetensors(bytes);
+    file.text.replace(file.text.find(right), right.size(), wrong);
+    Trace ignored;
+    EXPECT_THROW(store::decode_step(store::to_safetensors(file), ignored), TraceError) << wrong;
+  }
+}
+
+TEST(Store, AConfigReadsBackAsItWasWritten) {
+  Config config;
+  read_settings(R"({check: accumulation, seed: 18446744073709551615, steps: {from: 2, to: 4},
+      deterministic: no, tolerance: {rtol: 1e-5}, compile: {options: {a: "1", b: 1}},
+      probes: [{match: ["é\"\\", "null"], kinds: grad, tolerance: {relative: 1e-30}},
+               {match: b, skip: true}], allow: {cause: nonfinite}})",
+                "test", config);
+  Config again;
+  read_settings(write_config(config), "test", again);
+  EXPECT_EQ(write_config(again), write_config(config));
+  EXPECT_EQ(again.seed, ~0ULL);
+  EXPECT_EQ(again.deterministic, Config::Determinism::Off);
+  EXPECT_EQ(again.probes.at(0).globs.at(0).text, "é\"\\");
+  EXPECT_EQ(select(again, {"null", Kind::Grad}).value_or(Tolerance{}).relative, 1e-30);
+  EXPECT_TRUE(allows(again, Cause::Nonfinite, "x"));
+}
+
+}  // namespace
+}  // namespace gradaudit::testing
