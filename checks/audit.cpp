@@ -40,10 +40,13 @@ std::string summarize_fault(const Root& root) {
                 fault.step - 1, ", then ", count);
 }
 
+bool is_allowed(const Config& config, const Finding& finding) {
+  return finding.cause && allows(config, *finding.cause, finding.site ? finding.site->name : "");
+}
+
 // Files a finding, or a note if the config allows it. Returns whether it was allowed.
 bool file(const Config& config, Finding finding, Report& report) {
-  const bool allowed =
-      finding.cause && allows(config, *finding.cause, finding.site ? finding.site->name : "");
+  const bool allowed = is_allowed(config, finding);
   if (allowed) finding.message += " (allowed by the config)";
   (allowed ? report.notes : report.findings).push_back(std::move(finding));
   return allowed;
@@ -129,6 +132,15 @@ bool add_accumulation(const Config& config, const Parity& parity, Runs& runs, Ex
   return obstacle.has_value();
 }
 
+// Whether noise runs could not change the verdict, so that they can be spared.
+bool is_beyond_rounding(const Config& config, const Parity& parity, const Root& root,
+                        Explainer& explainer) {
+  if (!is_against_whole_batch(config, *parity.probed.trace)) return explainer.is_certain(root);
+  if (root.outcome->before_step) return false;
+  const auto finding = find_accumulation_fault(parity, root.outcome->step, explainer);
+  return finding && !is_allowed(config, *finding);
+}
+
 // Freed memory is a fault even while nothing has reused it.
 void add_freed_memory(const Config& config, const Tape& captures, Report& report) {
   if (captures.freed.empty() || !report.findings.empty()) return;
@@ -188,7 +200,8 @@ Report conclude(const Config& config, Runs& runs, Parity& parity) {
                         : std::nullopt;
   Explainer explainer(config, runs, parity);
   if (const auto root = first_root(parity); root && lost == 0 && may_be_rounding(config, parity)) {
-    if (!explainer.is_certain(*root)) allow_for_rounding(config, runs, parity);
+    if (!is_beyond_rounding(config, parity, *root, explainer))
+      allow_for_rounding(config, runs, parity);
   }
   const Trace& reference = *parity.reference;
   const Trace& candidate = *parity.probed.trace;

@@ -1,31 +1,50 @@
-# Sets GRADAUDIT_WITH_CUDA, and enables the language if so.
+# Sets GRADAUDIT_WITH_CUDA. If it is on, enables the language and defines gradaudit_cudart.
 set(GRADAUDIT_WITH_CUDA OFF)
-if(NOT GRADAUDIT_CUDA OR (GRADAUDIT_CUDA STREQUAL "AUTO" AND TORCH_CUDA_VERSION STREQUAL "none"))
+if(NOT GRADAUDIT_CUDA OR (GRADAUDIT_CUDA STREQUAL "AUTO" AND TORCH_ROOT AND NOT TORCH_HAS_CUDA))
   return()
 endif()
 
-execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
+set(advice "Install the CUDA Toolkit 12 or later, or set GRADAUDIT_CUDA=OFF in the environment to "
+  "build for the CPU alone.")
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
-  if(nvcc)
-    set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The CUDA compiler")
-  elseif(no_gpu AND GRADAUDIT_CUDA STREQUAL "AUTO")
-    message(WARNING "There is neither a GPU nor nvcc, so gradaudit is built for the CPU alone.")
-    return()
-  else()
-    message(FATAL_ERROR "gradaudit needs nvcc to audit CUDA tensors, and found none. Install the "
-      "CUDA Toolkit, or set GRADAUDIT_CUDA=OFF in the environment to build for the CPU alone.")
+  if(NOT nvcc)
+    message(FATAL_ERROR "gradaudit needs nvcc to audit CUDA tensors, and found none. " ${advice})
   endif()
+  set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The CUDA compiler")
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  if(no_gpu)
-    # The driver compiles the PTX for any other GPU.
-    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real)
-  else()
-    set(CMAKE_CUDA_ARCHITECTURES native)
+  # The driver compiles the PTX for any other GPU, such as that of the machine a wheel goes to.
+  set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${capabilities}")
+  # A driver cannot compile the PTX of a newer toolkit, so this machine's GPUs get their own code.
+  list(TRANSFORM capabilities REPLACE "\\." "")
+  list(TRANSFORM capabilities APPEND -real)
+  list(APPEND CMAKE_CUDA_ARCHITECTURES ${capabilities})
+  list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+endif()
+
+# NVIDIA's wheels have lib, where nvcc looks for lib64.
+if(DEFINED ENV{CUDACXX})
+  cmake_path(SET wheel_libraries NORMALIZE "$ENV{CUDACXX}/../../lib")
+  if(EXISTS ${wheel_libraries}/libcudart_static.a)
+    string(APPEND CMAKE_CUDA_FLAGS " -L\"${wheel_libraries}\"")
   endif()
 endif()
 enable_language(CUDA)
-find_package(CUDAToolkit 12 REQUIRED)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "This nvcc, ${CMAKE_CUDA_COMPILER_VERSION}, is too old. " ${advice})
+endif()
+
+# Static, so that it need not be the version that torch loads. Both share the driver's state.
+find_library(cudart cudart_static REQUIRED
+  HINTS ${wheel_libraries} ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+find_package(Threads REQUIRED)
+add_library(gradaudit_cudart INTERFACE IMPORTED)
+target_include_directories(gradaudit_cudart SYSTEM INTERFACE
+  ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(gradaudit_cudart INTERFACE ${cudart} Threads::Threads ${CMAKE_DL_LIBS} rt)
 set(GRADAUDIT_WITH_CUDA ON)

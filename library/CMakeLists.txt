@@ -6,7 +6,7 @@ target_include_directories(gradaudit PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(gradaudit PRIVATE gradaudit_hooks gradaudit_checks)
-if(GRADAUDIT_WITH_CUDA AND EXISTS ${TORCH_ROOT}/lib/libtorch_cuda.so)
+if(GRADAUDIT_WITH_CUDA AND TORCH_HAS_CUDA)
   target_sources(gradaudit PRIVATE cuda_graph.cpp)
   target_link_libraries(gradaudit PRIVATE
     ${TORCH_ROOT}/lib/libtorch_cuda.so ${TORCH_ROOT}/lib/libc10_cuda.so)

@@ -7,3 +7,15 @@ target_link_libraries(gradaudit_tests PRIVATE gradaudit_checks GTest::gmock GTes
 # The code under test is optimised; optimising the tests would only slow the build.
 target_compile_options(gradaudit_tests PRIVATE -O0)
 add_test(NAME gradaudit_tests COMMAND gradaudit_tests)
+
+# Without libFuzzer they are only compiled, so that they are linted and do not rot.
+foreach(reader config trace)
+  if(GRADAUDIT_SANITIZE MATCHES fuzzer)
+    add_executable(${reader}_fuzzer fuzz/${reader}_fuzzer.cpp)
+    target_link_options(${reader}_fuzzer PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${reader}_fuzzer OBJECT fuzz/${reader}_fuzzer.cpp)
+    target_compile_options(${reader}_fuzzer PRIVATE -O0)
+  endif()
+  target_link_libraries(${reader}_fuzzer PRIVATE gradaudit_checks)
+endforeach()

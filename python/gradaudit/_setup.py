@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gradaudit._errors import ConfigError, NoGpuError
+from gradaudit._installation import rebuild_command
 from gradaudit._loading import load_loop
 from gradaudit._native import core
 from gradaudit._ranks.exchange import is_distributed
@@ -105,7 +106,10 @@ def _choose_device(setting: core.Located) -> torch.device:
     if int(index or 0) >= torch.cuda.device_count():
         raise NoGpuError(f"{problem}: torch sees {torch.cuda.device_count()} CUDA devices")
     if not core.cuda_version():
-        raise ConfigError(f"{problem}: gradaudit was built without CUDA; reinstall it with nvcc")
+        raise ConfigError(
+            f"{problem}: gradaudit was built without CUDA. Use `device: cpu`, or build it again, "
+            f"without GRADAUDIT_CUDA=OFF: {rebuild_command()}"
+        )
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 

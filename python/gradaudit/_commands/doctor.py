@@ -1,7 +1,9 @@
 """check the installation, with a tiny audit on each device"""
 
 import argparse
+import os
 import platform
+import shutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,7 +22,7 @@ def main(_arguments: argparse.Namespace) -> int:
     import torch
 
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    results = [_check("GPU", _gpu)]
+    results = [_check("GPU", _gpu), _check("compiler", _compiler)]
     results += [_check(f"{device} audit", partial(_tiny_audits, device)) for device in devices]
     return 0 if all(results) else 1
 
@@ -53,6 +55,11 @@ def _gpu() -> str:
     if not torch.cuda.is_available():
         return "torch sees none; audits use the replay backend on the CPU"
     return torch.cuda.get_device_name()
+
+
+def _compiler() -> str:
+    found = shutil.which(os.environ.get("CXX", "g++"))
+    return found or "there is no g++, so torch.compile's default backend cannot run on the CPU"
 
 
 def _tiny_audits(device: str) -> str:
