@@ -41,8 +41,8 @@ def checking_seconds(steps: int, error: float) -> float:
 
     def train(run: gradaudit.Run) -> None:
         for _ in range(steps):
-            values = torch.randn(SITES, 256) * (1 if run.is_reference else 1 + error)
             with run.step():
+                values = torch.randn(SITES, 256) * (1 if run.is_reference else 1 + error)
                 for number, value in enumerate(values):
                     run.probe(value, f"model.decoder.layers.{number}.self_attn.q_proj")
 
@@ -75,7 +75,7 @@ def main() -> None:
         tensor = torch.randn(8192, 2**15 // dtype.itemsize, dtype=dtype)
         fingerprint_cost(f"256 MiB of {dtype}", tensor)
         fingerprint_cost(f"256 MiB of {dtype}, transposed", tensor.t())
-    for label, error in (("equal bit for bit", 0.0), ("within rounding", 2e-7)):
+    for label, error in (("equal bit for bit", 0.0), ("within rounding", 1e-7)):
         short, long = (
             statistics.median(checking_seconds(steps, error) for _ in range(3))
             for steps in (10, 100)

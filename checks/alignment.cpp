@@ -107,6 +107,13 @@ void pair_up(const Group& group, bool reordered, std::vector<Pair>& pairs) {
 
 Alignment align(std::span<const Record> reference, std::span<const Record> candidate,
                 bool reordered) {
+  if (!reordered && std::ranges::equal(reference, candidate, {}, &Record::site, &Record::site)) {
+    Alignment alike;
+    alike.pairs.reserve(reference.size());
+    for (std::size_t i = 0; i < reference.size(); ++i)
+      alike.pairs.push_back({&reference[i], &candidate[i]});
+    return alike;
+  }
   std::unordered_map<Site, Group, SiteHash> groups;
   groups.reserve(reference.size());
   for (const Record& record : reference) groups[record.site].reference.push_back(&record);

@@ -4,6 +4,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "checks/site_map.h"
+
 namespace gradaudit {
 namespace {
 
@@ -26,6 +28,9 @@ class Comparer {
         probed_(probed) {}
 
   Comparison run() && {
+    std::size_t records = candidate_.start.size();
+    for (const Step& step : candidate_.steps) records += step.records.size();
+    result_.outcomes.reserve(records);
     if (!reference_.steps.empty() && !candidate_.start.empty()) {
       add(reference_.start, candidate_.start, reference_.steps[0].index, true);
     }
@@ -55,11 +60,11 @@ class Comparer {
   }
 
   const std::optional<Tolerance>& tolerance_of(const Site& site) {
-    const auto [entry, added] = tolerances_.try_emplace(site);
-    const bool is_outcome = site.kind == Kind::State || public_kind(site.kind) == Kind::FinalGrad;
-    if (added && (is_outcome || !is_against_whole_batch(config_, candidate_)))
-      entry->second = select(config_, site);
-    return entry->second;
+    return tolerances_.get(site, [&] {
+      const bool is_outcome = site.kind == Kind::State || public_kind(site.kind) == Kind::FinalGrad;
+      return is_outcome || !is_against_whole_batch(config_, candidate_) ? select(config_, site)
+                                                                        : std::nullopt;
+    });
   }
 
   void add(const std::vector<Record>& reference, const std::vector<Record>& candidate, int step,
@@ -97,8 +102,11 @@ class Comparer {
   void gather_evidence(const std::vector<Outcome>& outcomes) {
     evidence_.clear();
     outputs_agree_.clear();
+    const bool all_agree = std::ranges::none_of(outcomes, &Outcome::faulty);
     for (const Outcome& outcome : outcomes) {
       const Site& site = outcome.site();
+      if (all_agree && site.kind != Kind::State)
+        continue;  // State is evidence for later steps too.
       if (site.kind == Kind::Value && outcome.whole()) {
         outputs_agree_.try_emplace(base_name(site), true).first->second &= !outcome.faulty();
       } else if (site.kind == Kind::ParamGrad || site.kind == Kind::AccumulatedGrad) {
@@ -165,7 +173,7 @@ class Comparer {
   const Noise& noise_;
   const Comparison* probed_;
   Comparison result_;
-  std::unordered_map<Site, std::optional<Tolerance>, SiteHash> tolerances_;
+  SiteMap<std::optional<Tolerance>> tolerances_;
   std::unordered_map<std::string_view, ParameterEvidence> evidence_;  // Of the current step.
   std::unordered_map<std::string_view, bool> outputs_agree_;          // Likewise, by module.
   std::unordered_map<std::string_view, std::uint64_t> last_state_;    // The reference's hashes.

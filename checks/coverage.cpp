@@ -4,8 +4,8 @@
 #include <limits>
 #include <map>
 #include <numeric>
-#include <unordered_set>
 
+#include "checks/site_map.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -79,10 +79,10 @@ void check_sites(const Trace& reference, const Trace& candidate, const Compariso
   for (const Outcome& outcome : outcomes) {
     const Record& record = outcome.either();
     const std::uint64_t hash = record.fingerprint.hash;
-    if (record.site.kind == Kind::State) {
+    if (record.site.kind == Kind::State && !any_work) {
       const bool moved = first_state.emplace(record.site.name, hash).first->second != hash;
       any_work |= moved && is_telling(record);
-    } else {
+    } else if (!any_work) {
       // A captured function's result is seen even if the wrong model is watched.
       const bool is_result = reference.facts.results.contains(std::string(base_name(record.site)));
       any_work |= record.site.kind != Kind::Input && !is_result && is_telling(record);
@@ -147,12 +147,12 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
   coverage.steps = comparison.steps;
   coverage.replays = total_replays(candidate);
   coverage.not_checked = candidate.facts.limits;
-  std::unordered_set<Site, SiteHash> sites;
+  SiteMap<bool> sites;
   std::set<Site> all_nan;
   std::set<Site> drowned;
   for (const Outcome& outcome : comparison.outcomes) {
     if (!outcome.whole()) continue;
-    sites.insert(outcome.site());
+    sites.get(outcome.site(), [] { return true; });
     ++coverage.tensors;
     if (!outcome.bitwise && outcome.limit >= 1) drowned.insert(outcome.site());
     if (!outcome.faulty() && is_all_nan(*outcome.reference)) all_nan.insert(outcome.site());

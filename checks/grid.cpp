@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "checks/comparison.h"
+#include "checks/site_map.h"
 
 namespace gradaudit {
 namespace {
@@ -33,7 +34,8 @@ Cell cell_of(const Outcome& outcome) {
 
 Grid make_grid(const std::vector<const Comparison*>& comparisons) {
   Grid grid;
-  std::unordered_map<Site, std::size_t, SiteHash> rows;
+  std::unordered_map<Site, std::size_t, SiteHash> rows;  // By public kind.
+  SiteMap<std::size_t> known;
   std::map<std::optional<int>, std::size_t> columns;
   std::vector<std::pair<std::size_t, const Outcome*>> placed;
   // State is read last in a step, so what precedes the first step must not give it its place.
@@ -41,11 +43,14 @@ Grid make_grid(const std::vector<const Comparison*>& comparisons) {
     for (const Comparison* comparison : comparisons) {
       for (const Outcome& outcome : comparison->outcomes) {
         if (outcome.before_step != before_step) continue;
-        const auto [row, added] =
-            rows.try_emplace({outcome.site().name, public_kind(outcome.site().kind)}, rows.size());
-        if (added) grid.sites.push_back(row->first);
+        const std::size_t row = known.get(outcome.site(), [&] {
+          const Site shown{outcome.site().name, public_kind(outcome.site().kind)};
+          const auto [entry, added] = rows.try_emplace(shown, rows.size());
+          if (added) grid.sites.push_back(shown);
+          return entry->second;
+        });
         columns.try_emplace(column_of(outcome));
-        placed.emplace_back(row->second, &outcome);
+        placed.emplace_back(row, &outcome);
       }
     }
   }

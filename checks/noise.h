@@ -1,8 +1,9 @@
 // What rounding explains, measured on the user's own loop. docs/tolerances.md gives the method.
 #pragma once
 
+#include <map>
 #include <set>
-#include <unordered_map>
+#include <vector>
 
 #include "checks/tolerance.h"
 #include "src/trace.h"
@@ -22,11 +23,14 @@ class Noise {
   [[nodiscard]] bool comes_and_goes(const Site& site) const { return flickering_.contains(site); }
 
  private:
+  // For each record of a step, under the address of the step's first.
+  using Wobbles = std::map<const Record*, std::vector<Wobble>>;
+
   void measure(std::span<const Record> reference, std::span<const Record> jittered);
   void spread(const Trace& reference);
 
-  std::unordered_map<const Record*, Wobble> own_;     // At each record's own step.
-  std::unordered_map<const Record*, Wobble> spread_;  // With the neighbouring steps.
+  Wobbles own_;     // At each record's own step.
+  Wobbles spread_;  // With the neighbouring steps.
   std::set<Site> flickering_;
 };
 

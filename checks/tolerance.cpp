@@ -45,9 +45,8 @@ bool all_close(const Record& reference, const Record& candidate, const Tolerance
 constexpr double kNoiseMargin = 4;
 
 // Rounding errors mostly cancel in a norm, so norms show a wrong scale sooner than distances do.
-bool within_noise(const Record& reference, const Record& candidate, const Wobble& noise,
-                  Judgement& result) {
-  const Distance gap = distance(reference.fingerprint, candidate.fingerprint);
+bool within_noise(const Record& reference, const Record& candidate, const Distance& gap,
+                  const Wobble& noise, Judgement& result) {
   if (gap.scale == 0) {
     result.limit = noise.error > 0 ? INFINITY : 0;
     return noise.error > 0 && gap.error <= kNoiseMargin * noise.error;
@@ -83,7 +82,7 @@ Judgement judge(const Record& reference, const Record& candidate, const Toleranc
     const double spread = std::sqrt(static_cast<double>(element_count(reference.shape)));
     result.limit = tolerance.rtol + Distance{tolerance.atol * spread, gap.scale}.relative();
   }
-  const bool rounding = noise != nullptr && within_noise(reference, candidate, *noise, result);
+  const bool rounding = noise != nullptr && within_noise(reference, candidate, gap, *noise, result);
   if (result.bitwise) return result;
   if (expected.nonfinite_hash != got.nonfinite_hash) {
     result.mismatch = Mismatch::Nonfinite;

@@ -3,7 +3,8 @@ add_library(gradaudit_core STATIC ${sources})
 target_include_directories(gradaudit_core PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(gradaudit_core PRIVATE gradaudit_yaml nlohmann_json::nlohmann_json)
 # For `#pragma omp simd`, which needs no OpenMP runtime.
-set_source_files_properties(cpu/fingerprint.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+set_source_files_properties(fingerprint.cpp cpu/fingerprint.cpp
+  PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 if(GRADAUDIT_WITH_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cpp)

@@ -8,8 +8,9 @@ namespace gradaudit {
 namespace {
 
 double root(const double* squares) {
-  return std::hypot(std::sqrt(squares[Totals::kSmall]) / kRangeScale,
-                    std::sqrt(squares[Totals::kMedium]),
+  // libstdc++'s hypot of three gives NaN for an infinity.
+  return std::hypot(std::hypot(std::sqrt(squares[Totals::kSmall]) / kRangeScale,
+                               std::sqrt(squares[Totals::kMedium])),
                     std::sqrt(squares[Totals::kLarge]) * kRangeScale);
 }
 
@@ -60,7 +61,9 @@ double norm_change(const Fingerprint& reference, const Fingerprint& candidate) {
 
 double l2_norm(std::span<const double> values) {
   double squares = 0;
-  for (const double value : values) squares += value * value;
+#pragma omp simd reduction(+ : squares)
+  for (std::size_t i = 0; i < values.size(); ++i)
+    squares += values[i] * values[i];  // NOLINT(*-convert)
   if (squares > 0x1p-800 && squares < INFINITY) return std::sqrt(squares);
 
   Totals totals{};

@@ -4,7 +4,9 @@
 #include <array>
 #include <cstring>
 #include <mutex>
+#include <numeric>
 
+#include "src/cpu/gather.h"
 #include "src/scalar.h"
 
 // The loader picks the widest version that the processor has. Its resolver runs before a
@@ -18,139 +20,162 @@
 namespace gradaudit::cpu {
 namespace {
 
-// Threads get work in pieces of this many tiles.
-constexpr std::uint64_t kTilesPerPiece = 256;
+// Threads get work in pieces of this many scalars.
+constexpr std::uint64_t kPiece = std::uint64_t{256} * kBuckets;
+constexpr std::int64_t kReadAhead = 8 * kBuckets;
+
+// So that no addition waits for the one before.
+constexpr int kRowsOfSquares = 4;
+
+template <typename Number>
+GRADAUDIT_SHARED Number load(const std::byte* numbers, int index) {
+  Number number;
+  std::memcpy(&number, numbers + index * sizeof number, sizeof number);
+  return number;
+}
 
 // Sketches are twice as long here, so that a rotated tile needs no wrap-around.
 struct Partial {
   Totals totals{};
+  alignas(
+      64) std::array<std::array<double, kChunk>, kRowsOfSquares> squares{};  // Of the medium range.
   alignas(64) std::array<double, std::size_t{2} * kBuckets> sketch{};
   alignas(64) std::array<double, std::size_t{2} * kBuckets> mask_sketch{};
 };
 
-// For each class, each scalar's sign as the top bit of a byte.
-using ClassSigns = std::array<std::array<std::int8_t, kBuckets>, kClasses>;
-
-const ClassSigns& class_sign_table() {
-  static const ClassSigns table = [] {
-    ClassSigns signs{};
-    for (int tile_class = 0; tile_class < kClasses; ++tile_class) {
-      for (int i = 0; i < kBuckets; ++i) {
-        const bool negated = ((class_signs(tile_class, i / kChunk) >> (i % kChunk)) & 1U) != 0;
-        signs[tile_class][i] = negated ? -1 : 0;
-      }
-    }
-    return signs;
-  }();
-  return table;
-}
-
-// Copies `count` units of `size` bytes from logical position `first` on. memcpy allows any
-// alignment.
-template <std::size_t kSize>
-void gather(const Layout& layout, std::uint64_t first, std::uint64_t count, void* to) {
-  auto* out = static_cast<std::byte*>(to);
-  constexpr auto kBytes = static_cast<std::int64_t>(kSize);
-  while (count > 0) {
-    std::uint64_t run = 0;
-    const auto* in =
-        static_cast<const std::byte*>(layout.data) + layout.offset(first, run) * kBytes;
-    run = std::min(run, count);
-    if (layout.strides[0] == 1) {
-      std::memcpy(out, in, run * kSize);
-    } else {
-      for (std::int64_t i = 0; i < static_cast<std::int64_t>(run); ++i) {
-        std::memcpy(out + i * kBytes, in + i * layout.strides[0] * kBytes, kSize);
-      }
-    }
-    out += run * kSize;
-    first += run;
-    count -= run;
+// For each value of class_signs, the sign bits of a chunk's floats.
+alignas(64) constexpr auto kFlips = [] {
+  std::array<std::array<std::uint32_t, kChunk>, 256> flips{};
+  for (unsigned signs = 0; signs < flips.size(); ++signs) {
+    for (unsigned i = 0; i < kChunk; ++i) flips[signs][i] = signs >> i << 31U;
   }
-}
+  return flips;
+}();
 
+// Any tile, one scalar at a time. `values` is padded with zeros.
 template <typename Value>
-GRADAUDIT_SHARED void hash_tile(const Value* values, std::uint64_t tile, int count,
-                                Totals& totals) {
-  decltype(word(Value{})) words[kBuckets];
-  for (int i = 0; i < kBuckets; ++i) words[i] = word(values[i]);
-  const int chunks = (count + kChunk - 1) / kChunk;
-  std::uint64_t hash = 0;
-  for (int chunk = 0; chunk < chunks; ++chunk) {
+GRADAUDIT_SHARED void add_any_tile(const Value* values, std::uint64_t tile, int count,
+                                   double mask_limit, Partial& partial) {
+  const auto tile_class = static_cast<int>(tile % kClasses);
+  const int shift = rotation(tile_class);
+  for (int first = 0; first < count; first += kChunk) {
+    const std::uint64_t chunk = tile * kChunksPerTile + first / kChunk;
     std::uint64_t products = 0;
-    for (int i = 0; i < kChunk; ++i) products += words[chunk * kChunk + i] * multiplier(i);
-    hash += chunk_hash(products, tile * kChunksPerTile + chunk);
-  }
-  totals.counts[Totals::kHash] += hash;
-}
-
-GRADAUDIT_SHARED void tile_signs(std::uint64_t tile, std::uint32_t* signs) {
-  const std::int8_t* of_class = class_sign_table()[tile % kClasses].data();
-  std::uint32_t of_chunk[kChunksPerTile];
-  for (int chunk = 0; chunk < kChunksPerTile; ++chunk) {
-    of_chunk[chunk] = chunk_sign(tile * kChunksPerTile + chunk);
-  }
-  for (int chunk = 0; chunk < kChunksPerTile; ++chunk) {
-    std::fill_n(signs + std::ptrdiff_t{chunk} * kChunk, kChunk, of_chunk[chunk]);
-  }
-  for (int i = 0; i < kBuckets; ++i) {
-    signs[i] ^= static_cast<std::uint32_t>(of_class[i]) & 0x80000000U;
+    for (int i = 0; i < kChunk; ++i) products += word(values[first + i]) * multiplier(i);
+    partial.totals.counts[Totals::kHash] += chunk_hash(products, chunk);
+    const std::uint32_t negated =
+        class_signs(tile_class, first / kChunk) ^ (chunk_sign(chunk) != 0 ? 0xFFU : 0);
+    for (int i = first; i < std::min(first + kChunk, count); ++i) {
+      partial.totals.add(values[i], tile * kBuckets + i, mask_limit,
+                         (negated >> (i - first) & 1U) != 0 ? -1 : 1, partial.sketch[shift + i],
+                         partial.mask_sketch[shift + i]);
+    }
   }
 }
 
-// The usual tile, which has no mask, NaN or infinity. Returns false, having added nothing, for
-// any other. Squares of floats cannot leave the medium range.
-GRADAUDIT_SHARED bool add_plain_tile(const float* values, const std::uint32_t* signs,
-                                     float mask_limit, Totals& totals, double* buckets) {
+// The usual tile, which has no mask, NaN or infinity, in loops that become vector code. Returns
+// false, having added nothing, for any other. Squares of floats cannot leave the medium range.
+GRADAUDIT_SHARED bool add_plain_tile(const std::byte* floats, std::uint64_t tile, int count,
+                                     float mask_limit, Partial& partial) {
+  alignas(64) std::uint32_t words[kBuckets];
   std::uint32_t largest = 0;
   for (int i = 0; i < kBuckets; ++i) {
-    largest = std::max(largest, bits_as<std::uint32_t>(values[i]) & 0x7FFFFFFFU);
+    const auto bits = load<std::uint32_t>(floats, i);
+    largest = std::max(largest, bits & 0x7FFFFFFFU);
+    words[i] = bits == 0x80000000U ? 0 : bits;
   }
   if (largest >= bits_as<std::uint32_t>(-mask_limit)) return false;
 
-  double squares = 0;
-#pragma omp simd reduction(+ : squares)
-  for (int i = 0; i < kBuckets; ++i) {
-    const double value = bits_as<float>(bits_as<std::uint32_t>(values[i]) ^ signs[i]);
-    buckets[i] += value;
-    squares += value * value;
+  // Two words at a time: low * a + high * b is pair * a + high * (b - a * 2^32).
+  constexpr int kPairs = kChunk / 2;
+  const auto* pairs = reinterpret_cast<const std::byte*>(words);
+  const std::uint64_t first_chunk = tile * kChunksPerTile;
+  alignas(64) std::uint64_t hashes[kChunksPerTile];
+  for (int chunk = 0; chunk < kChunksPerTile; ++chunk) {
+    std::uint64_t products = 0;
+    for (int i = 0; i < kPairs; ++i) {
+      const auto pair = load<std::uint64_t>(pairs, chunk * kPairs + i);
+      products += pair * multiplier(2 * i) +
+                  (pair >> 32U) * (multiplier(2 * i + 1) - (multiplier(2 * i) << 32U));
+    }
+    hashes[chunk] = chunk_hash(products, first_chunk + chunk);
   }
-  totals.squares[Totals::kMedium] += squares;
-  totals.largest = std::max<double>(totals.largest, bits_as<float>(largest));
+  partial.totals.counts[Totals::kHash] +=
+      std::accumulate(hashes, hashes + (count + kChunk - 1) / kChunk, std::uint64_t{0});
+
+  const auto tile_class = static_cast<int>(tile % kClasses);
+  alignas(64) std::uint32_t signs[kChunksPerTile];
+  for (int chunk = 0; chunk < kChunksPerTile; ++chunk) {
+    signs[chunk] =
+        class_signs(tile_class, chunk) ^ (chunk_sign(first_chunk + chunk) >> 31U) * 0xFFU;
+  }
+  double* buckets = &partial.sketch[rotation(tile_class)];
+#pragma GCC unroll 32
+  for (int chunk = 0; chunk < kChunksPerTile; ++chunk) {
+    const std::uint32_t* flips = kFlips[signs[chunk]].data();
+    double* squares = partial.squares[chunk % kRowsOfSquares].data();
+#pragma omp simd
+    for (int i = 0; i < kChunk; ++i) {
+      const double value = bits_as<float>(words[chunk * kChunk + i] ^ flips[i]);
+      buckets[chunk * kChunk + i] += value;
+      squares[i] += value * value;
+    }
+  }
+  partial.totals.largest = std::max<double>(partial.totals.largest, bits_as<float>(largest));
   return true;
 }
 
+// `stored` holds `count` scalars in logical order, from the start of `tile` on.
 template <typename Format>
-GRADAUDIT_VECTORISED void add_tiles(const Layout& layout, std::uint64_t begin, std::uint64_t end,
+GRADAUDIT_VECTORISED void add_tiles(const std::byte* stored, std::uint64_t tile, std::int64_t count,
                                     Partial& partial) {
+  using Bits = typename Format::Bits;
   using Value = typename Format::Value;
-  alignas(64) typename Format::Bits bits[kBuckets] = {};
+  constexpr std::size_t kTileBytes = kBuckets * sizeof(Bits);
   alignas(64) Value values[kBuckets];
-  alignas(64) std::uint32_t signs[kBuckets];
-  for (std::uint64_t tile = begin; tile < end; ++tile) {
-    const std::uint64_t first = tile * kBuckets;
-    const auto count = static_cast<int>(std::min<std::uint64_t>(kBuckets, layout.count - first));
-    gather<sizeof(bits[0])>(layout, first, count, bits);
-    for (int i = 0; i < kBuckets; ++i) values[i] = Format::decode(bits[i], i);
-    std::fill(values + count, values + kBuckets, Value{});
-
-    hash_tile(values, tile, count, partial.totals);
-    tile_signs(tile, signs);
-    const int shift = rotation(static_cast<int>(tile % kClasses));
+  for (; count > 0; count -= kBuckets, stored += kTileBytes, ++tile) {
+    const auto used = static_cast<int>(std::min<std::int64_t>(count, kBuckets));
+    // The hardware's own prefetch stops at each page.
+    for (std::size_t line = 0; count > kReadAhead && line < kTileBytes; line += 64) {
+      __builtin_prefetch(stored + (kReadAhead - kBuckets) * sizeof(Bits) + line);
+    }
+    if constexpr (std::is_same_v<Bits, float>) {
+      if (used == kBuckets && add_plain_tile(stored, tile, used, Format::kMaskLimit, partial)) {
+        continue;
+      }
+    }
+    for (int i = 0; i < used; ++i) values[i] = Format::decode(load<Bits>(stored, i), i);
+    std::fill(values + used, values + kBuckets, Value{});
     if constexpr (std::is_same_v<Value, float>) {
-      double* buckets = &partial.sketch[shift];
-      if (add_plain_tile(values, signs, Format::kMaskLimit, partial.totals, buckets)) continue;
+      const auto* floats = reinterpret_cast<const std::byte*>(values);
+      if (add_plain_tile(floats, tile, used, Format::kMaskLimit, partial)) continue;
     }
-    for (int i = 0; i < count; ++i) {
-      partial.totals.add(values[i], first + i, Format::kMaskLimit, signs[i] != 0 ? -1 : 1,
-                         partial.sketch[shift + i], partial.mask_sketch[shift + i]);
-    }
+    add_any_tile(values, tile, used, Format::kMaskLimit, partial);
+  }
+}
+
+template <typename Format>
+void add_pieces(const Layout& layout, std::uint64_t begin, std::uint64_t end, Partial& partial) {
+  constexpr std::size_t kSize = sizeof(typename Format::Bits);
+  const std::uint64_t last = std::min(end * kPiece, layout.count);
+  if (layout.dense()) {
+    add_tiles<Format>(static_cast<const std::byte*>(layout.data) + begin * kPiece * kSize,
+                      begin * kPiece / kBuckets, last - begin * kPiece, partial);
+    return;
+  }
+  std::vector<std::byte> piece(std::min(kPiece, layout.count) * kSize);
+  for (std::uint64_t first = begin * kPiece; first < last; first += kPiece) {
+    const std::uint64_t count = std::min(kPiece, last - first);
+    gather<kSize>(layout, first, count, piece.data());
+    add_tiles<Format>(piece.data(), first / kBuckets, count, partial);
   }
 }
 
 void merge(const Partial& partial, Sums& sums) {
   for (int i = 0; i < Totals::kCounts; ++i) sums.totals.counts[i] += partial.totals.counts[i];
   for (int i = 0; i < Totals::kSquares; ++i) sums.totals.squares[i] += partial.totals.squares[i];
+  for (const auto& row : partial.squares)
+    sums.totals.squares[Totals::kMedium] += std::reduce(row.begin(), row.end());
   sums.totals.largest = std::max(sums.totals.largest, partial.totals.largest);
   for (int i = 0; i < kBuckets; ++i) {
     sums.sketch[i] += partial.sketch[i] + partial.sketch[i + kBuckets];
@@ -162,19 +187,16 @@ void merge(const Partial& partial, Sums& sums) {
 
 Fingerprint fingerprint(const View& view, const ParallelFor& parallel_for) {
   const Layout layout = scalar_layout(view);
-  const std::uint64_t tiles = (layout.count + kBuckets - 1) / kBuckets;
   Sums sums{};
   std::mutex guard;
   const auto work = [&](std::int64_t begin, std::int64_t end) {
     Partial partial;
-    with_format(view.dtype, [&]<typename Format>(Format) {
-      add_tiles<Format>(layout, begin * kTilesPerPiece, std::min(end * kTilesPerPiece, tiles),
-                        partial);
-    });
+    with_format(view.dtype,
+                [&]<typename Format>(Format) { add_pieces<Format>(layout, begin, end, partial); });
     const std::scoped_lock lock(guard);
     merge(partial, sums);
   };
-  const auto pieces = static_cast<std::int64_t>((tiles + kTilesPerPiece - 1) / kTilesPerPiece);
+  const auto pieces = static_cast<std::int64_t>((layout.count + kPiece - 1) / kPiece);
   if (parallel_for && pieces > 1) {
     parallel_for(pieces, work);
   } else {

@@ -41,7 +41,7 @@ TEST(FromRecords, ASettingThatAReplayKeepsIsFrozen) {
   Trace reference = script(0);
   reference.steps[2].records[2] = record("w", Kind::State, normal(9, 99));
   EXPECT_EQ(cause_of(reference, script(1)), Cause::WrongUpdate);
-  reference.steps[2].update = {{{"lr", "0.01"}}};
+  reference.steps[2].update = Update{{{"lr", "0.01"}}};
   EXPECT_EQ(cause_of(reference, script(1)), Cause::FrozenScalar);
   EXPECT_EQ(cause_of(reference, script(0)), Cause::WrongUpdate);
 }

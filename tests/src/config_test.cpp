@@ -57,8 +57,8 @@ deterministic: false
 tolerance: {rtol: 1e-5, atol: "1e-8"}
 allow: [{cause: batch_statistics, match: "bn*"}]
 )");
-  EXPECT_EQ(config.train.value_or(Located{}).text, "train.py:train");
-  EXPECT_EQ(config.reference.value_or(Located{}).text, "other:loop");
+  EXPECT_EQ(config.train.value_or(LoopTarget{}).text, "train.py:train");
+  EXPECT_EQ(config.reference.value_or(LoopTarget{}).text, "other:loop");
   EXPECT_EQ(config.backend.text, "replay");
   EXPECT_EQ(config.device.text, "cpu");
   EXPECT_EQ(config.seed, 7);

@@ -106,5 +106,21 @@ TEST(Threads, GiveTheSameHashAndSums) {
   for (int i = 0; i < kBuckets; ++i) EXPECT_NEAR(split.sketch[i], whole.sketch[i], 1e-9);
 }
 
+// Stored traces hold fingerprints and no values, so other arithmetic could never be migrated.
+TEST(Fingerprint, StaysAsTraceFormat1HasIt) {
+  Floats values(100'003);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    values[i] = static_cast<float>(i * i % 2001) - 1000;
+  values[7] = -0.0F;
+  values[70'000] = -1e9F;
+  values[90'000] = NAN;
+  const Fingerprint got = fingerprint(values);
+  EXPECT_EQ(got.hash, 0x3534A14EC8E21988U);
+  EXPECT_EQ(got.nonfinite_hash, 0x2C414013C7C4130DU);
+  EXPECT_EQ(got.mask_hash, 0xF8F883631E73352AU);
+  EXPECT_EQ((std::array{got.sketch[0], got.sketch[100], got.sketch[255]}),
+            (std::array<double, 3>{3170, 1025, 2230}));
+}
+
 }  // namespace
 }  // namespace gradaudit::testing
