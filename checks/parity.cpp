@@ -32,6 +32,16 @@ Parity run_all(const Config& config, Runs& runs, const std::set<Site>& keep) {
   return compare_runs(config, std::move(reference), std::move(probed), std::move(bare));
 }
 
+// Then no rounding has built up before the first compared step, and no noise should.
+bool starts_alike(const Parity& parity) {
+  const auto is_alike = [](const Outcome& outcome) {
+    return !outcome.before_step || outcome.bitwise;
+  };
+  const std::vector<Outcome>& probed = parity.probed.comparison.outcomes;
+  return !probed.empty() && probed[0].before_step && std::ranges::all_of(probed, is_alike) &&
+         std::ranges::all_of(parity.bare.comparison.outcomes, is_alike);
+}
+
 // Sites that fingerprints could not judge.
 std::set<Site> undecided_sites(const Parity& parity) {
   std::set<Site> sites;
@@ -82,6 +92,7 @@ void allow_for_rounding(const Config& config, Runs& runs, Parity& parity) {
     compare_sides(config, parity);
     return;
   }
+  const int first_noisy_step = starts_alike(parity) ? config.first_step : 0;
   std::vector<int> reaches;  // The last step of each pair so far.
   for (auto root = first_root(parity); root && may_be_rounding(config, parity);
        root = first_root(parity)) {
@@ -95,7 +106,7 @@ void allow_for_rounding(const Config& config, Runs& runs, Parity& parity) {
       const TracePtr jittered =
           runs.run({.purpose = concat("noise run ", 2 * reaches.size() + (mirrored ? 2 : 1)),
                     .last_step = whole ? std::nullopt : std::optional(needed),
-                    .jitter = Jitter{config.seed + reaches.size(), mirrored},
+                    .jitter = Jitter{config.seed + reaches.size(), mirrored, first_noisy_step},
                     .stage = Stage::None});
       if (jittered->facts.failure) parity.noise_failure = jittered->facts.failure->message;
       parity.noise.add(*parity.reference, *jittered);

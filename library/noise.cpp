@@ -61,8 +61,9 @@ void run_and_jitter(const c10::OperatorHandle& op, c10::Stack* stack) {
 
 }  // namespace
 
-Jittering::Jittering(const std::optional<Jitter>& jitter, int step) : active_(jitter.has_value()) {
-  if (!jitter) return;
+Jittering::Jittering(const std::optional<Jitter>& jitter, int step)
+    : active_(jitter && step >= jitter->first_step) {
+  if (!jitter || !active_) return;
   current.step_seed = c10::get_hash(jitter->seed, step);
   current.calls = 0;
   current.mirrored = jitter->mirrored;

@@ -158,7 +158,7 @@ std::optional<LoopTarget> read_loop(const YamlValue& value) {
   LoopTarget target{command[0].text(), true};
   for (const YamlValue& argument : std::span(command).subspan(1)) {
     if (!argument.node().IsScalar()) argument.expected("a list of words, with null in quotes");
-    target.arguments.push_back(argument.node().Scalar());
+    target.arguments.push_back(argument.node().Scalar().empty() ? "" : argument.text().text);
   }
   return target;
 }

@@ -24,6 +24,7 @@ enum class Stage : std::uint8_t { None, Dynamo, AotAutograd, Inductor, AsWritten
 struct Jitter {
   std::uint64_t seed = 0;
   bool mirrored = false;
+  int first_step = 0;
 };
 
 // How a reference run departs from the plain loop.

@@ -98,6 +98,15 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
+bool is_utf8(std::string_view text) {
+  while (!text.empty()) {
+    const std::size_t length = first_character(text).second;
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
+
 std::optional<std::string> nearest(std::string_view word, const std::vector<std::string>& words) {
   const std::string lower = lower_case(word);
   std::optional<std::string> best;

@@ -49,6 +49,8 @@ std::string lower_case(std::string_view text);
 // terminal.
 std::string printable(std::string_view text);
 
+bool is_utf8(std::string_view text);
+
 // The word that takes the fewest edits to reach, unless even that is no likely slip.
 std::optional<std::string> nearest(std::string_view word, const std::vector<std::string>& words);
 

@@ -15,6 +15,7 @@ namespace {
 // Aliases let a small file stand for a huge or endless one.
 constexpr std::size_t kMostValues = 100'000;
 constexpr int kDeepestMerge = 16;
+constexpr int kDeepestNesting = 32;
 
 template <typename Number>
 bool read_number(const YAML::Node& node, Number& number) {
@@ -27,8 +28,18 @@ bool read_number(const YAML::Node& node, Number& number) {
   return error == std::errc() && stop == end;
 }
 
-// yaml-cpp reads some tab indents as part of a value, and blames another line for others.
-void refuse_tab_indents(const std::string& text, const std::string& origin) {
+// YAML takes a lone CR for a line's end, and yaml-cpp does not. UTF-16, which has NULs, is left to
+// it.
+std::string with_line_feeds(std::string text) {
+  if (text.find('\0') != std::string::npos) return text;
+  for (std::size_t at = text.find('\r'); at != std::string::npos; at = text.find('\r', at + 1)) {
+    if (text[at + 1] != '\n') text[at] = '\n';
+  }
+  return text;
+}
+
+// yaml-cpp reads some of these as part of a value, and blames another line for others.
+void refuse_false_spaces(const std::string& text, const std::string& origin) {
   std::istringstream lines(text);
   int number = 1;
   for (std::string line; std::getline(lines, line); ++number) {
@@ -38,10 +49,19 @@ void refuse_tab_indents(const std::string& text, const std::string& origin) {
       throw ConfigError(concat(origin, ":", number, ":", tab + 1,
                                ": this line is indented with a tab; YAML needs spaces"));
     }
+    if (content == std::string::npos) continue;
+    const std::size_t key_end = std::min(line.find_first_of(":#\"'", content), line.size());
+    const std::size_t wide = line.find("\u00A0");
+    const bool follows_key = wide == key_end + 1 && line[key_end] == ':';
+    if (follows_key || wide == content || (wide == content + 1 && line[content] == '-')) {
+      throw ConfigError(concat(origin, ":", number, ":", wide + 1,
+                               ": this is a no-break space; YAML needs a plain one"));
+    }
   }
 }
 
-// Where content after the first document starts, which YAML::Load would silently drop.
+// Where content after the first document starts, which YAML::Load would silently drop. Throws for
+// nesting that is too deep.
 std::optional<YAML::Mark> second_document(const std::string& text) {
   struct Finder : YAML::EventHandler {
     using Mark = YAML::Mark;
@@ -51,6 +71,12 @@ std::optional<YAML::Mark> second_document(const std::string& text) {
 
     std::optional<Mark> start;
     bool has_content = false;
+    int depth = 0;
+
+    void descend(const Mark& mark) {
+      if (++depth <= kDeepestNesting) return;
+      throw YAML::ParserException(mark, concat("it nests more than ", kDeepestNesting, " deep"));
+    }
 
     // NOLINTBEGIN(readability-named-parameter)
     void OnDocumentStart(const Mark& mark) override { start = mark; }
@@ -58,10 +84,10 @@ std::optional<YAML::Mark> second_document(const std::string& text) {
     void OnNull(const Mark&, Anchor) override {}
     void OnAlias(const Mark&, Anchor) override {}
     void OnScalar(const Mark&, Text, Anchor, Text) override { has_content = true; }
-    void OnSequenceStart(const Mark&, Text, Anchor, Style) override {}
-    void OnSequenceEnd() override {}
-    void OnMapStart(const Mark&, Text, Anchor, Style) override {}
-    void OnMapEnd() override {}
+    void OnSequenceStart(const Mark& mark, Text, Anchor, Style) override { descend(mark); }
+    void OnSequenceEnd() override { --depth; }
+    void OnMapStart(const Mark& mark, Text, Anchor, Style) override { descend(mark); }
+    void OnMapEnd() override { --depth; }
     // NOLINTEND(readability-named-parameter)
   };
   std::istringstream in(text);
@@ -78,8 +104,9 @@ YamlValue::YamlValue(const YAML::Node& node, YAML::Mark mark, std::string role,
                      std::shared_ptr<Document> document)
     : node_(node), mark_(mark), role_(std::move(role)), document_(std::move(document)) {}
 
-YamlValue YamlValue::parse(const std::string& text, std::string origin, bool positions) {
-  refuse_tab_indents(text, origin);
+YamlValue YamlValue::parse(const std::string& saved, std::string origin, bool positions) {
+  const std::string text = with_line_feeds(saved);
+  refuse_false_spaces(text, origin);
   const YamlValue empty({}, {}, "the config",
                         std::make_shared<Document>(Document{std::move(origin), positions}));
   try {
@@ -118,6 +145,7 @@ void YamlValue::expected(const std::string& what) const {
 
 Located YamlValue::text() const {
   if (!node_.IsScalar() || node_.Scalar().empty()) expected("text");
+  if (!is_utf8(node_.Scalar())) expected("saved as UTF-8");
   return {node_.Scalar(), where()};
 }
 

@@ -21,7 +21,7 @@ class YamlValue {
 
   // `origin` starts every message. Without `positions`, as for text that no person wrote, no line
   // and column follow it.
-  static YamlValue parse(const std::string& text, std::string origin, bool positions);
+  static YamlValue parse(const std::string& saved, std::string origin, bool positions);
 
   [[nodiscard]] bool is_null() const { return node_.IsNull(); }
   [[nodiscard]] bool is_map() const { return node_.IsMap(); }

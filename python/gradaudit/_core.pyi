@@ -71,6 +71,7 @@ class Compilation:
 class Jitter:
     seed: int
     mirrored: bool
+    first_step: int
     def __init__(self, seed: int, mirrored: bool, /) -> None: ...
 
 class Variant:

@@ -199,7 +199,7 @@ class Execution(GraphListener):
                     stack.enter_context(self._tape.running())
                 if plan.jitter:
                     stack.enter_context(Jittering(plan.jitter, lambda: self._steps.current))
-                    stack.enter_context(jittered_hyperparameters(plan.jitter))
+                    stack.enter_context(jittered_hyperparameters(plan.jitter, self._steps.upcoming))
                 if plan.variant.without_dropout:
                     stack.enter_context(without_dropout(self._dropouts))
                 stack.enter_context(self.graphs.watching(self.device))

@@ -28,7 +28,9 @@ class Jittering(OpMode):
     def handle(self, call: Call) -> Any:
         result = call.run()
         step = self._current_step()
-        if step is None or _torch.is_collective(call.namespace):  # Its result may be in flight.
+        if step is None or step < self._jitter.first_step:
+            return result
+        if _torch.is_collective(call.namespace):  # Its result may be in flight.
             return result
         results = _tree.tensors(result)
         outputs = [tensor for tensor, new in zip(results, call.is_new(results), strict=True) if new]
@@ -43,14 +45,17 @@ class Jittering(OpMode):
 
 
 @contextmanager
-def jittered_hyperparameters(jitter: core.Jitter) -> Iterator[None]:
+def jittered_hyperparameters(
+    jitter: core.Jitter, upcoming_step: Callable[[], int]
+) -> Iterator[None]:
     """Fused and capturable optimizers hold a decay such as 0.999 in float32. That moves 1 - 0.999,
     and with it the moment and the size of the update, by some hundred ulps."""
     shift = _FLOAT32_ULP_BELOW_ONE * (-1 if jitter.mirrored else 1)
     originals: list[list[tuple[dict[str, Any], dict[str, Any]]]] = []
 
     def before(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-        groups = list(filter(_has_float32_decays, optimizer.param_groups))
+        is_due = upcoming_step() >= jitter.first_step
+        groups = list(filter(_has_float32_decays, optimizer.param_groups)) if is_due else []
         originals.append(
             [(group, {key: group[key] for key in ("betas", "lr")}) for group in groups]
         )

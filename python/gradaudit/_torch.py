@@ -234,11 +234,13 @@ def finished_work(value: Any) -> Any:
     """As an op of c10d returns it."""
     future: Any = torch.futures.Future()
     future.set_result(value)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return cast(Any, torch._C._distributed_c10d)._create_work_from_future(future).boxed()
 
 
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+def default_store(prefix: str) -> Any:
+    """The default process group's store, with keys of our own."""
+    store = torch.distributed.distributed_c10d._get_default_store()
+    return torch._C._distributed_c10d.PrefixStore(prefix, store)
 
 
 def uncompiled_path(path: str) -> str:

@@ -19,6 +19,7 @@ struct Fields<Jitter> {
   static void each(auto& jitter, auto field) {
     field("seed", jitter.seed);
     field("mirrored", jitter.mirrored);
+    field("first_step", jitter.first_step);
   }
 };
 

@@ -1,10 +1,14 @@
 """The docs' examples are true."""
 
 import re
+import shutil
+
+import pytest
+import torch
 
 import gradaudit
 from gradaudit._native import core
-from loops import ROOT
+from loops import ROOT, loop
 from quickstart import train
 
 
@@ -30,6 +34,59 @@ def test_the_sample_configs_are_valid():
     for path in (ROOT / "configs").glob("*.yaml"):
         config.read_file(path)
         assert (path.parent / config.train.text.partition(":")[0]).is_file()
+
+
+def run_block(page, **names):
+    [code] = blocks(f"docs/{page}.md", "python")
+    exec(code, names := {"gradaudit": gradaudit, "torch": torch, **names})
+    return names
+
+
+def test_the_pytest_example(assert_parity):
+    names = run_block("pytest", train=loop())
+    names["test_the_step_is_safe_to_capture"](assert_parity)
+
+
+def test_the_aten_graphs_example(capsys):
+    names = run_block("compile", model=torch.nn.LayerNorm(4), x=torch.randn(3, 4))
+    assert "aten.rsqrt" in capsys.readouterr().out
+    assert any(gradient is not None for gradient in names["gradients"])
+
+
+def test_the_trace_example(tmp_path, monkeypatch, capsys):
+    shutil.copytree(ROOT / "tests/traces/format1", tmp_path / "before")
+    monkeypatch.chdir(tmp_path)
+    run_block("scripts")
+    assert capsys.readouterr().out == f"0 5.0\n1 {2.0**30}\n"
+
+
+@pytest.mark.cuda
+def test_the_probe_example(capsys):
+    run_block("probes", graph=torch.cuda.CUDAGraph(), x=torch.ones(2, device="cuda"))
+    assert capsys.readouterr().out == "after_scale 1 tensor([2., 2.])\n"
+
+
+@pytest.mark.cuda
+def test_the_own_capture_example():
+    def own(run):
+        model, sample = torch.nn.Linear(4, 4).cuda(), torch.ones(2, 4).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        model = run_block("audits", run=run, model=model, optimizer=optimizer, sample=sample)[
+            "model"
+        ]
+        for x in torch.randn(3, 2, 4).cuda():
+            with run.step():
+                optimizer.zero_grad()
+                model(x).sum().backward()
+                optimizer.step()
+
+    gradaudit.audit(own).assert_ok()
+
+
+def test_the_accumulation_example():
+    shown = blocks("docs/accumulation.md", "text")[0].splitlines()[1:]
+    report = gradaudit.audit(config=ROOT / "configs/accumulation.yaml", device="cpu")
+    assert str(report).splitlines() == shown
 
 
 def test_links_lead_somewhere():

@@ -93,3 +93,14 @@ def test_a_capturable_optimizer_on_one_side_is_rounding():
 def test_some_cases_of_the_benchmark(case):
     result = audit(case)
     assert result.at_layer if case.error else result.verdict == "pass", result.text
+
+
+def test_noise_does_not_build_up_before_a_late_window():
+    def late_mistake(parts, x, _y):
+        is_wrong = parts.index == 61 and not parts.run.is_reference
+        return parts.model(x).square().mean() * (1.0001 if is_wrong else 1)
+
+    train = loop(optimizer=torch.optim.Adam, loss=late_mistake, steps=100)
+    report = gradaudit.audit(train, backend="eager", device="cpu", steps={"from": 60, "to": 62})
+    assert [finding.step for finding in report.findings] == [61]
+    assert report.sensitivity < 1e-5

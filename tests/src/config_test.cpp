@@ -105,6 +105,28 @@ TEST(Config, TakesFilesAsPeopleSaveThem) {
   EXPECT_EQ(parse("# nothing\n").warmup, 2);
 }
 
+TEST(Config, ALoneCarriageReturnEndsAComment) {
+  EXPECT_EQ(parse("# audit\rseed: 3\rwarmup: 4\r").warmup, 4);
+}
+
+TEST(Config, NamesANoBreakSpaceUnlessItIsText) {
+  for (const char* text :
+       {"seed: 1\nwarmup:\u00A03", "probes:\n-\u00A0match: a", "steps:\n\u00A0to: 1"}) {
+    EXPECT_THAT(error_of([text] { parse(text); }), HasSubstr("no-break space")) << text;
+  }
+  EXPECT_EQ(parse("train: a\u00A0b.py:f # c:\u00A0d").train.value_or(LoopTarget{}).text,
+            "a\u00A0b.py:f");
+}
+
+TEST(Config, RefusesWhatIsPastItsLimits) {
+  EXPECT_THAT(error_of([] { parse("probes: " + std::string(5000, '[')); }),
+              HasSubstr("more than 32 deep"));
+  const std::string globs = join(std::vector<std::string>(400, "a"), ",");
+  const std::string rules = join(std::vector<std::string>(400, "*r"), ", ");
+  EXPECT_THAT(error_of([&] { parse("probes: [&r {match: [" + globs + "]}, " + rules + "]"); }),
+              HasSubstr("over 100000 values"));
+}
+
 TEST(Config, ResolvesMergeKeys) {
   const Config config = parse("probes:\n- &a {match: a, skip: true}\n- {<<: *a, match: b}");
   EXPECT_EQ(config.probes.at(1).globs.at(0).text, "b");
@@ -128,6 +150,8 @@ TEST(Config, ErrorsSayWhereAndWhat) {
       {"steps: {from: 3, to: 3}", "steps selects no step"},
       {"steps:\n\tto: 3", ":2:1: this line is indented with a tab"},
       {"steps: {to: 3", "this is not valid YAML"},
+      {"train: r\xE9seau.py:train", R"(:1:8: train must be saved as UTF-8; got "r\xe9seau)"},
+      {"train: {script: [a.py, null]}", "with null in quotes"},
       {"- seed", "the config must be a mapping"},
       {"seed: 1\n---\nseed: 2", "a config is one YAML document"},
       {"probes: &a {<<: *a}", "merge keys nest more than 16 deep"},

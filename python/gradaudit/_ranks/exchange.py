@@ -137,7 +137,7 @@ class Exchange:
 
 @contextmanager
 def between_ranks() -> Iterator[Exchange]:
-    store = dist.PrefixStore(f"gradaudit/{next(_exchanges)}", _torch.default_store())
+    store = _torch.default_store(f"gradaudit/{next(_exchanges)}")
     exchange = Exchange(store, dist.get_rank(), dist.get_world_size())
     with exchange.open():
         yield exchange
