@@ -16,6 +16,7 @@ namespace {
 constexpr std::size_t kMostValues = 100'000;
 constexpr int kDeepestMerge = 16;
 constexpr int kDeepestNesting = 32;
+constexpr std::size_t kLongestKey = 160;
 
 template <typename Number>
 bool read_number(const YAML::Node& node, Number& number) {
@@ -203,6 +204,9 @@ std::vector<std::pair<std::string, YamlValue>> YamlValue::any_entries() const {
   for (const auto& pair : node_) {
     const YamlValue name = child(pair.first, pair.first.Mark(), "key");
     const std::string key = name.text().text;
+    // Written out again with escapes, a longer one could pass YAML's limit of 1024 characters.
+    if (key.size() > kLongestKey)
+      name.fail(concat("a key may hold at most ", kLongestKey, " bytes"));
     if (!keys.insert(key).second) name.fail("the key " + in_quotes(key) + " is given twice");
     found.emplace_back(key, child(pair.second, pair.second.Mark(), key));
   }

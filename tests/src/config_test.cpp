@@ -152,6 +152,7 @@ TEST(Config, ErrorsSayWhereAndWhat) {
       {"steps: {to: 3", "this is not valid YAML"},
       {"train: r\xE9seau.py:train", R"(:1:8: train must be saved as UTF-8; got "r\xe9seau)"},
       {"train: {script: [a.py, null]}", "with null in quotes"},
+      {"compile: {options: {x" + std::string(200, '\1') + ": 1}}", "at most 160 bytes"},
       {"- seed", "the config must be a mapping"},
       {"seed: 1\n---\nseed: 2", "a config is one YAML document"},
       {"probes: &a {<<: *a}", "merge keys nest more than 16 deep"},
