@@ -140,6 +140,16 @@ def test_scripts_are_recorded_on_each_rank(tmp_path, capsys):
     assert "the ranks disagree in step 2" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_scripts_are_audited_on_each_rank(tmp_path):
+    (tmp_path / "ddp.py").write_text(SCRIPT)
+    (tmp_path / "a.yaml").write_text(
+        "{train: {script: [ddp.py, skip]}, reference: {script: ddp.py}, tolerance: exact}"
+    )
+    done = torchrun("-m", "gradaudit", "run", "a.yaml", cwd=tmp_path)
+    assert "the ranks disagree in step 2" in done.stdout, done.stderr
+
+
 @pytest.mark.cuda
 def test_ddp_under_a_cuda_graph_with_nccl(tmp_path, monkeypatch):
     def train(run, decay=1.0):
