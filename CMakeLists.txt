@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 file(STRINGS pyproject.toml version REGEX "^version = ")
 string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version}")
 project(gradaudit VERSION ${version} LANGUAGES CXX)
