@@ -54,7 +54,7 @@ class Differ {
     if (report.verdict != Verdict::Fail && !obstacles.empty()) {
       report.verdict = Verdict::Inconclusive;
       report.summary = "a recording ended early";
-      report.obstacles = obstacles;
+      report.obstacles = std::move(obstacles);
     }
     return report;
   }
@@ -169,6 +169,7 @@ Report diff(const Config& config, const Recording& reference, const Recording& c
   const Differ differ(config, reference, candidate);
   std::vector<Report> reports;
   std::vector<std::string> ballots;
+  ballots.reserve(reference.ranks);
   for (int rank = 0; rank < reference.ranks; ++rank) {
     ballots.push_back(ballot_of(reports.emplace_back(differ.compare_rank(rank))));
   }

@@ -151,6 +151,7 @@ void Run::step(const std::function<void()>& iteration) {
     state.tracer->end_step();
   }
   state.step.reset();
+  // NOLINTNEXTLINE(bugprone-std-exception-baseclass)
   if (index == state.plan.last_step || index + 1 == state.config.end_step) throw StopLoop();
 }
 

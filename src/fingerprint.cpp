@@ -61,9 +61,9 @@ double norm_change(const Fingerprint& reference, const Fingerprint& candidate) {
 
 double l2_norm(std::span<const double> values) {
   double squares = 0;
+  const std::size_t count = values.size();
 #pragma omp simd reduction(+ : squares)
-  for (std::size_t i = 0; i < values.size(); ++i)
-    squares += values[i] * values[i];  // NOLINT(*-convert)
+  for (std::size_t i = 0; i < count; ++i) squares += values[i] * values[i];
   if (squares > 0x1p-800 && squares < INFINITY) return std::sqrt(squares);
 
   Totals totals{};

@@ -100,9 +100,8 @@ void decode(const Json& json, Value& value) {
   } else if constexpr (MapLike<Value>) {
     using Entry = std::pair<typename Value::key_type, typename Value::mapped_type>;
     for (Entry& entry : decoded<std::vector<Entry>>(json)) value.insert(std::move(entry));
-  } else if constexpr (std::is_same_v<Value, Sketch>) {
-    json.get_to(value);
-  } else if constexpr (std::ranges::range<Value> && !std::is_same_v<Value, std::string>) {
+  } else if constexpr (std::ranges::range<Value> && !std::is_same_v<Value, std::string> &&
+                       !std::is_same_v<Value, Sketch>) {
     require(json.is_array(), "a list was expected");
     for (const Json& item : json) {
       value.insert(value.end(), decoded<typename Value::value_type>(item));

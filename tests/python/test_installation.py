@@ -95,7 +95,7 @@ def test_pip_installs_it_beside_this_torch(way, tmp_path):
     if way == "wheel":
         run("-m", "pip", "wheel", "--no-deps", source)
         [source] = tmp_path.glob("*.whl")
-    run("-m", "pip", "install", source)
+    run("-m", "pip", "install", "--ignore-installed", "--no-deps", source)
     code = "import gradaudit._build as b; print(b.__file__, b.TORCH_VERSION)"
     assert run("-c", code).split() == [str(site / "gradaudit/_build.py"), torch.__version__]
     assert "FAIL" not in run("-m", "gradaudit", "doctor")
