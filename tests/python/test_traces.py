@@ -179,9 +179,9 @@ def test_a_killed_recording_opens(seed, plain, tmp_path, diff):
         while not awaited.exists():
             assert process.poll() is None
             time.sleep(0.001)
-        for _ in range(draw.randrange(50)):  # Each read finds what a kill at that moment leaves.
+        end = time.monotonic() + draw.uniform(0, 1)
+        while time.monotonic() < end:  # Each read finds what a kill at that moment leaves.
             assert not load_trace(path).complete
-            time.sleep(draw.uniform(0, 0.005))
         children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         process.kill()
     while any(map(is_running, children)):
