@@ -18,7 +18,7 @@ export GRADAUDIT_CUDA := OFF
 endif
 
 FOLDERS := src hooks checks library python tests examples
-CXX_FILES := $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CXX_FILES := $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 INPUTS := $(CXX_FILES) CMakeLists.txt pyproject.toml $(wildcard cmake/*.* */CMakeLists.txt) \
 	$(shell find python/gradaudit -type f -not -name '*.pyc')
 WITHOUT_TORCH := -GNinja -DGRADAUDIT_PYTHON=OFF -DGRADAUDIT_CUDA=OFF -DGRADAUDIT_TESTS=ON

@@ -11,8 +11,17 @@ namespace {
 constexpr std::size_t kLongestName = 44;
 
 int marked_node(const GraphMap& map, const std::optional<Site>& divergent) {
-  const auto found = std::ranges::find(map.nodes, divergent, &GraphNode::probe);
-  return divergent && found != map.nodes.end() ? static_cast<int>(found - map.nodes.begin()) : -1;
+  const auto found = std::ranges::find_if(map.nodes, [&divergent](const GraphNode& node) {
+    return std::ranges::count(node.probes, divergent) > 0;
+  });
+  return found != map.nodes.end() ? static_cast<int>(found - map.nodes.begin()) : -1;
+}
+
+// The probe that a node goes by, if it has any.
+const Site* named_probe(const GraphNode& node, const std::optional<Site>& divergent) {
+  const auto found = std::ranges::find(node.probes, divergent);
+  return found != node.probes.end() ? &*found
+                                    : (node.probes.empty() ? nullptr : node.probes.data());
 }
 
 std::string escaped(std::string_view text) {
@@ -50,11 +59,12 @@ std::string launch_shape(const std::array<unsigned, 3>& sizes) {
   return join(std::span(sizes).first(used), "x");
 }
 
-std::string node_line(const GraphNode& node, int id, bool marked) {
+std::string node_line(const GraphNode& node, int id, const Site* probe, bool marked) {
   std::string label = escaped(node.type);
   std::string style;
-  if (node.probe) {
-    label = (marked ? "FIRST DIVERGENCE\\n" : "") + escaped(describe(*node.probe));
+  if (probe != nullptr) {
+    label = (marked ? "FIRST DIVERGENCE\\n" : "") + escaped(describe(*probe));
+    if (node.probes.size() > 1) label += concat("\\nand ", node.probes.size() - 1, " more");
     style = marked ? R"(, shape=octagon, fillcolor="#ffb3b3", color="#b00000", penwidth=3)"
                    : R"(, style="filled,rounded", fillcolor="#dbe9ff")";
   } else if (node.type == "kernel") {
@@ -75,6 +85,10 @@ std::string to_json(const GraphMap& map, const std::optional<Site>& divergent) {
   Json nodes = Json::array();
   for (const GraphNode& node : map.nodes) {
     const bool kernel = node.type == "kernel";
+    const Site* probe = named_probe(node, divergent);
+    Json probes = Json::array();
+    for (const Site& site : node.probes)
+      probes.push_back(Json::array({site.name, name_of(site.kind)}));
     nodes.push_back({{"id", nodes.size()},
                      {"type", node.type},
                      {"name", or_null(node.name)},
@@ -83,8 +97,9 @@ std::string to_json(const GraphMap& map, const std::optional<Site>& divergent) {
                      {"bytes", node.bytes},
                      {"module", or_null(node.module)},
                      {"phase", or_null(node.phase)},
-                     {"site", node.probe ? Json(node.probe->name) : Json()},
-                     {"kind", node.probe ? Json(name_of(node.probe->kind)) : Json()}});
+                     {"site", probe != nullptr ? Json(probe->name) : Json()},
+                     {"kind", probe != nullptr ? Json(name_of(probe->kind)) : Json()},
+                     {"probes", probes}});
   }
   const Json json = {{"format", 1},
                      {"nodes", nodes},
@@ -110,7 +125,8 @@ std::string to_dot(const GraphMap& map, const std::optional<Site>& divergent) {
     for (; first < map.nodes.size(); ++first) {
       const GraphNode& node = map.nodes[first];
       if (node.module != head.module || node.phase != head.phase) break;
-      out += node_line(node, static_cast<int>(first), static_cast<int>(first) == marked);
+      out += node_line(node, static_cast<int>(first), named_probe(node, divergent),
+                       static_cast<int>(first) == marked);
     }
     out += "  }\n";
   }

@@ -1,6 +1,7 @@
 #include "hooks/ops.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/library.h>
 
@@ -57,6 +58,23 @@ void observe(const at::Tensor& tensor, const Site& site, RecorderId recorder,
   if (!is_readable(tensor, site, recorder)) return;
   op.call(tensor, site.name, static_cast<std::int64_t>(site.kind), recorder,
           unless != nullptr ? std::optional(*unless) : std::nullopt);
+}
+
+void observe_together(std::span<const at::Tensor> tensors, std::span<const Site> sites,
+                      RecorderId id) {
+  const auto recorder = find_recorder(id);
+  if (!recorder) return;
+  const bool has_mode = c10::impl::TorchDispatchModeTLS::stack_len() > 0;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    // The dispatcher shows the op to modes, and makes the values of lazy tensors.
+    if (has_mode || tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor()) {
+      observe(tensor, sites[i], id);
+    } else if (is_readable(tensor, sites[i], id)) {
+      recorder->record(tensor, sites[i], nullptr, true);
+    }
+  }
+  recorder->flush();
 }
 
 void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId recorder) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 
 #include "hooks/recorder.h"
@@ -16,6 +17,10 @@ namespace gradaudit {
 // Records the tensor, unless the float in `unless` is nonzero when the probe runs.
 void observe(const at::Tensor& tensor, const Site& site, RecorderId recorder,
              const at::Tensor* unless = nullptr);
+
+// The same for many tensors, with few kernels. `sites` has one for each.
+void observe_together(std::span<const at::Tensor> tensors, std::span<const Site> sites,
+                      RecorderId recorder);
 
 // Records the gradient that reaches a tensor that is no leaf, by a hook on the node that made it.
 // An inserted node would forbid in-place ops on the tensor, and reorder sums of gradients.

@@ -37,7 +37,8 @@ void on_torch_threads(std::int64_t count, const cpu::Work& work) {
 
 Recorder::Recorder(LogLimits limits) : log_(limits, on_torch_threads) {}
 
-void Recorder::record(const at::Tensor& tensor, const Site& site, const at::Tensor* unless) {
+void Recorder::record(const at::Tensor& tensor, const Site& site, const at::Tensor* unless,
+                      bool may_wait) {
   Observation observation;
   observation.site = site;
   observation.requires_grad = tensor.requires_grad();
@@ -58,6 +59,7 @@ void Recorder::record(const at::Tensor& tensor, const Site& site, const at::Tens
   }
   const at::Tensor readable = tensor.dim() > kMaxViewDims ? tensor.contiguous() : tensor;
   observation.view = view_of(readable);
+  observation.may_wait = may_wait && readable.is_same(tensor);
   log_.append(observation);
 }
 
@@ -65,6 +67,10 @@ Reading Recorder::read(std::optional<std::pair<int, cuda::Stream>> stream) {
   return log_.read([&stream](int device) {
     return stream && stream->first == device ? stream->second : current_stream(device);
   });
+}
+
+bool Recorder::cut() {
+  return log_.cut(current_stream);
 }
 
 Enrolment::Enrolment(std::shared_ptr<Recorder> recorder, std::optional<RecorderId> id) {

@@ -32,7 +32,10 @@ class Recorder {
   Recorder& operator=(const Recorder&) = delete;
 
   // Appends a tensor to the log, on its device's current stream. Keeps no reference to it.
-  void record(const at::Tensor& tensor, const Site& site, const at::Tensor* unless);
+  // With `may_wait`, the tensor must stay as it is until `flush`.
+  void record(const at::Tensor& tensor, const Site& site, const at::Tensor* unless,
+              bool may_wait = false);
+  void flush() { log_.flush(); }
 
   // Notes that a site held a tensor that cannot be read; `what` is like "a sparse tensor".
   virtual void refuse(const Site& site, const std::string& what) = 0;
@@ -43,6 +46,10 @@ class Recorder {
 
   // Waits for `stream` on `device`, and for the current stream of any other device in use.
   Reading read(std::optional<std::pair<int, cuda::Stream>> stream = std::nullopt);
+
+  // The halves of a read on the current streams; see Log.
+  bool cut();
+  Reading collect() { return log_.collect(); }
 
  private:
   Log log_;

@@ -35,15 +35,24 @@ void Tracer::refuse(const Site& site, const std::string& what) {
   trace_.unreadable.emplace(site, what);
 }
 
-void Tracer::begin_step(std::optional<int> index) {
-  read();
-  const std::scoped_lock lock(guard_);
-  step_ = index;
+void Tracer::cut_for(Use use) {
+  const bool has_room = cut();
+  uncollected_.push_back(std::move(use));
+  // Kept values have room for one step alone.
+  if (!has_room || !plan_.keep.empty()) catch_up();
 }
 
-std::vector<Record> Tracer::take() {
-  Reading reading = read();
-  const std::scoped_lock lock(guard_);
+void Tracer::catch_up() {
+  while (!uncollected_.empty()) {
+    const Use use = std::move(uncollected_.front());
+    uncollected_.pop_front();
+    Reading reading = collect();
+    const std::scoped_lock lock(guard_);
+    use(std::move(reading));
+  }
+}
+
+std::vector<Record> Tracer::kept_of(Reading reading) {
   trace_.lost = std::max(trace_.lost, reading.lost);
   if (keeps_values_now()) {
     trace_.lost_values = std::max(trace_.lost_values, reading.lost_values);
@@ -53,17 +62,22 @@ std::vector<Record> Tracer::take() {
   return std::move(reading.records);
 }
 
-void Tracer::end_start() {
-  std::vector<Record> records = take();
+void Tracer::begin_step(std::optional<int> index) {
+  cut_for([](const Reading& /*discarded*/) {});
   const std::scoped_lock lock(guard_);
-  trace_.start = std::move(records);
+  step_ = index;
+}
+
+void Tracer::end_start() {
+  cut_for([this](Reading reading) { trace_.start = kept_of(std::move(reading)); });
 }
 
 void Tracer::end_step(std::optional<Update> update) {
-  std::vector<Record> records = take();
-  const std::scoped_lock lock(guard_);
   if (!step_) throw std::logic_error("no step has begun");
-  trace_.steps.push_back({*step_, std::move(records), std::move(update)});
+  cut_for([this, index = *step_, update = std::move(update)](Reading reading) {
+    trace_.steps.push_back({index, kept_of(std::move(reading)), update});
+  });
+  const std::scoped_lock lock(guard_);
   step_.reset();
 }
 
@@ -72,13 +86,19 @@ void Tracer::set_facts(Facts facts) {
   for (const auto& [site, selected] : selected_) trace_.facts.names.insert(site.name);
 }
 
-void Tracer::flush(RunWriter& writer, Facts facts) {
+void Tracer::write(RunWriter& writer, Facts facts) {
+  catch_up();
   const std::scoped_lock lock(guard_);
   set_facts(std::move(facts));
   writer.flush(trace_);
 }
 
 Trace Tracer::finish(Facts facts) {
+  try {
+    catch_up();
+  } catch (const std::runtime_error&) {
+    if (!facts.failure) throw;  // Otherwise the failure took the GPU with it, and is the news.
+  }
   const std::scoped_lock lock(guard_);
   set_facts(std::move(facts));
   return std::exchange(trace_, {});

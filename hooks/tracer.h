@@ -1,6 +1,7 @@
 // The recorder of an audit's run, which cuts observations into steps.
 #pragma once
 
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <unordered_map>
@@ -29,8 +30,12 @@ class Tracer final : public Recorder {
 
   void end_step(std::optional<Update> update = {});
 
+  // Fetches the records of finished steps from the GPU. It waits for nothing, and so costs nothing
+  // while the GPU works on the next step.
+  void catch_up();
+
   // Hands the finished steps to the writer, so that a long recording holds none.
-  void flush(RunWriter& writer, Facts facts);
+  void write(RunWriter& writer, Facts facts);
 
   // An unfinished step is dropped.
   Trace finish(Facts facts);
@@ -38,13 +43,18 @@ class Tracer final : public Recorder {
   void refuse(const Site& site, const std::string& what) override;
 
  private:
+  // What becomes of a reading.
+  using Use = std::function<void(Reading)>;
+
   Keep wants(const Site& site, const Origin& origin) override;
   [[nodiscard]] bool keeps_values_now() const;
-  std::vector<Record> take();
+  void cut_for(Use use);
+  std::vector<Record> kept_of(Reading reading);
   void set_facts(Facts facts);
 
   const Config config_;
   const RunPlan plan_;
+  std::deque<Use> uncollected_;  // Only the thread that runs the steps uses it.
 
   std::mutex guard_;  // Held for all below, and never while the log is used.
   std::optional<int> step_;

@@ -70,13 +70,14 @@ struct Run::State {
   }
 
   void observe_all(Kind kind) const {
+    std::vector<at::Tensor> tensors;
+    std::vector<Site> sites;
     for (const auto& [name, tensor] : watched()) {
-      if (kind == Kind::State) {
-        observe(tensor, {name, kind}, kAuditRecorder);
-      } else if (tensor.is_leaf() && tensor.grad().defined()) {
-        observe(tensor.grad(), {name, kind}, kAuditRecorder);
-      }
+      if (kind != Kind::State && !(tensor.is_leaf() && tensor.grad().defined())) continue;
+      tensors.push_back(kind == Kind::State ? tensor : tensor.grad());
+      sites.push_back({name, kind});
     }
+    observe_together(tensors, sites, kAuditRecorder);
   }
 
   void wait_for_device() const {
@@ -144,6 +145,7 @@ void Run::step(const std::function<void()>& iteration) {
     const Jittering jittering(state.plan.jitter, index);
     iteration();
   }
+  state.tracer->catch_up();
   state.wait_for_device();
   if (state.is_compared()) {
     state.observe_all(Kind::SurvivingGrad);

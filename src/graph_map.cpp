@@ -24,14 +24,13 @@ void attribute_nodes(GraphMap& map) {
   std::string phase;
   auto unassigned = map.nodes.begin();
   const auto assign = [&unassigned](auto end, const std::string& to, const std::string& in) {
-    for (; unassigned != end; ++unassigned) {
+    for (; unassigned < end; ++unassigned) {
       unassigned->module = to;
       unassigned->phase = in;
     }
   };
-  for (auto node = map.nodes.begin(); node != map.nodes.end(); ++node) {
-    if (!node->probe) continue;
-    const Site probe = *node->probe;
+  // A kernel that serves several probes stands with its first.
+  const auto pass = [&](auto node, const Site& probe) {
     const std::string name(base_name(probe));
     if (is_forward(probe.kind)) {
       assign(node, running_before(probe, open), "forward");
@@ -51,6 +50,9 @@ void attribute_nodes(GraphMap& map) {
     } else {
       assign(node + 1, parent_of(name), phase = "backward");
     }
+  };
+  for (auto node = map.nodes.begin(); node != map.nodes.end(); ++node) {
+    for (const Site& probe : node->probes) pass(node, probe);
   }
   assign(map.nodes.end(), module, phase);
 }

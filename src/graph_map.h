@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,10 +16,10 @@ struct GraphNode {
   std::string name;  // A kernel's, demangled.
   std::array<unsigned, 3> grid{};
   std::array<unsigned, 3> block{};
-  std::uint64_t bytes = 0;    // A kernel's dynamic shared memory, or what is copied or set.
-  std::optional<Site> probe;  // Set if this is the kernel of a probe.
-  std::string module;         // These two are empty where no probe tells them.
-  std::string phase;          // "forward", "loss" (both ways), "backward" or "update".
+  std::uint64_t bytes = 0;   // A kernel's dynamic shared memory, or what is copied or set.
+  std::vector<Site> probes;  // Those that this kernel serves, in the order of enqueueing.
+  std::string module;        // These two are empty where no probe tells them.
+  std::string phase;         // "forward", "loss" (both ways), "backward" or "update".
 };
 
 struct GraphMap {

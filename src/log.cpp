@@ -54,50 +54,71 @@ void Log::append_on_device(const Observation& observation) {
     auto opened = cuda::open_log(observation.device, limits_.records);
     log = devices_.emplace(observation.device, std::move(opened)).first;
   }
-  cuda::Request request{&observation.site, ++tickets_, observation.stream, observation.unless};
+  cuda::Request request{.site = &observation.site,
+                        .ticket = ++tickets_,
+                        .stream = observation.stream,
+                        .unless = observation.unless,
+                        .may_wait = observation.may_wait};
   if (observation.keep_values) {
     const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;
     const std::size_t fitting = limits_.value_bytes / std::max<std::size_t>(bytes, 1);
     request.value_slots = std::min(std::max(fitting, limits_.value_replays), limits_.records);
   }
-  log->second->append(view, request);
-  pending_.emplace(request.ticket, Pending{label(observation), observation.origin.capture != 0});
+  Pending& pending = pending_[log->second->append(view, request)];
+  pending.labels.emplace_back(request.ticket, label(observation));
+  pending.captured = observation.origin.capture != 0;
+}
+
+void Log::flush() {
+  const std::scoped_lock lock(guard_);
+  for (const auto& [device, log] : devices_) log->flush();
 }
 
 void Log::place(std::vector<cuda::Entry> entries, std::vector<Placed>& placed) {
   std::uint64_t last_eager = 0;
   std::map<std::pair<int, int>, Place> replays;
+  placed.reserve(placed.size() + 2 * entries.size());
   for (cuda::Entry& entry : entries) {
     const auto pending = pending_.find(entry.ticket);
-    Record record{pending->second.label, std::move(entry.fingerprint), nullptr};
-    if (entry.values) {
-      record.values = std::make_shared<std::vector<std::byte>>(std::move(*entry.values));
+    const auto& [labels, captured] = pending->second;
+    for (const auto& [ticket, label] : labels) {
+      Record record{label, entry.fingerprint, nullptr};
+      if (entry.values) {
+        record.values = std::make_shared<std::vector<std::byte>>(std::move(*entry.values));
+      }
+      Place place{.ticket = ticket};
+      if (captured) {
+        record.replay = static_cast<int>(entry.launch);
+        const Place start{last_eager, placed.size() + 1};
+        place = replays.try_emplace({record.graph, record.replay}, start).first->second;
+        place.order = record.order;
+      } else {
+        last_eager = std::max(last_eager, place.ticket);
+      }
+      if (!entry.skipped) placed.emplace_back(place, std::move(record));
     }
-    Place place{.ticket = entry.ticket};
-    if (pending->second.captured) {
-      record.replay = static_cast<int>(entry.launch);
-      const Place start{last_eager, placed.size() + 1};
-      place = replays.try_emplace({record.graph, record.replay}, start).first->second;
-      place.order = record.order;
-    } else {
-      last_eager = std::max(last_eager, entry.ticket);
-      pending_.erase(pending);
-    }
-    if (!entry.skipped) placed.emplace_back(place, std::move(record));
+    if (!captured) pending_.erase(pending);
   }
 }
 
-Reading Log::read(const std::function<cuda::Stream(int device)>& stream_of) {
-  const std::scoped_lock lock(guard_);
-  Reading reading;
-  for (const auto& [device, log] : devices_) {
-    cuda::Entries drained = log->drain(stream_of(device));
-    reading.lost += drained.lost;
-    reading.lost_values += drained.lost_values;
-    place(std::move(drained.entries), unread_);
-  }
-  std::vector<Placed> placed = std::exchange(unread_, {});
+Log::Cut Log::make_cut(const StreamOf& stream_of) {
+  Cut cut;
+  for (const auto& [device, log] : devices_) cut.marks[device] = log->mark(stream_of(device));
+  cut.placed = std::exchange(unread_, {});
   eager_ = {};
+  return cut;
+}
+
+Reading Log::take(Cut cut, const StreamOf& stream_of) {
+  Reading reading;
+  std::vector<Placed>& placed = cut.placed;
+  for (const auto& [device, mark] : cut.marks) {
+    const auto stream = stream_of ? std::optional(stream_of(device)) : std::nullopt;
+    cuda::Entries taken = devices_.at(device)->take(mark, stream);
+    reading.lost += mark.lost;
+    reading.lost_values += taken.lost_values;
+    place(std::move(taken.entries), placed);
+  }
 
   std::vector<std::size_t> order(placed.size());  // Records are too large to sort in place.
   std::iota(order.begin(), order.end(), 0);
@@ -105,6 +126,26 @@ Reading Log::read(const std::function<cuda::Stream(int device)>& stream_of) {
   reading.records.reserve(placed.size());
   for (const std::size_t i : order) reading.records.push_back(std::move(placed[i].second));
   return reading;
+}
+
+Reading Log::read(const StreamOf& stream_of) {
+  const std::scoped_lock lock(guard_);
+  return take(make_cut(stream_of), stream_of);
+}
+
+bool Log::cut(const StreamOf& stream_of) {
+  const std::scoped_lock lock(guard_);
+  // Room for another step, even if that is twice as large.
+  return std::ranges::all_of(cuts_.emplace_back(make_cut(stream_of)).marks, [this](auto& entry) {
+    return 3 * entry.second.unread <= limits_.records;
+  });
+}
+
+Reading Log::collect() {
+  const std::scoped_lock lock(guard_);
+  Cut oldest = std::move(cuts_.at(0));
+  cuts_.pop_front();
+  return take(std::move(oldest), nullptr);
 }
 
 }  // namespace gradaudit

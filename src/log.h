@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -43,6 +44,7 @@ struct Observation {
   Origin origin;
   bool keep_values = false;
   const float* unless = nullptr;  // On `device`. Nonzero there drops the observation.
+  bool may_wait = false;  // For `Log::flush`, because nothing changes the tensor until then.
 };
 
 struct Reading {
@@ -58,9 +60,20 @@ class Log {
   // Reads a host tensor at once. For a CUDA tensor it only enqueues.
   void append(const Observation& observation);
 
+  // Enqueues the appends that were allowed to wait.
+  void flush();
+
+  using StreamOf = std::function<cuda::Stream(int device)>;
+
   // Takes all that was observed since the last read. Each replay's records stand together, in the
   // order in which they were enqueued. Waits for one stream of each device in use.
-  Reading read(const std::function<cuda::Stream(int device)>& stream_of);
+  Reading read(const StreamOf& stream_of);
+
+  // A read in two halves, so that the costly second can run while a GPU works on. `cut` waits and
+  // ends a reading, and says whether the devices have room for it to lie a while. `collect` takes
+  // the oldest such reading; all must be collected before a `read`.
+  bool cut(const StreamOf& stream_of);
+  Reading collect();
 
  private:
   // Counts the observations of one replay, or eager's.
@@ -82,12 +95,21 @@ class Log {
   };
 
   struct Pending {
-    Label label;
+    std::vector<std::pair<std::uint64_t, Label>>
+        labels;  // Of all that share the entry, with their tickets.
+
     bool captured = false;  // Then every replay uses it again.
   };
 
   using Placed = std::pair<Place, Record>;
 
+  struct Cut {
+    std::vector<Placed> placed;  // At first, the host's records.
+    std::map<int, cuda::Mark> marks;
+  };
+
+  Cut make_cut(const StreamOf& stream_of);
+  Reading take(Cut cut, const StreamOf& stream_of);
   Label label(const Observation& observation);
   void append_on_device(const Observation& observation);
   void place(std::vector<cuda::Entry> entries, std::vector<Placed>& placed);
@@ -100,6 +122,7 @@ class Log {
   Counts eager_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, Counts> graphs_;  // By capture and tape.
   std::vector<Placed> unread_;
+  std::deque<Cut> cuts_;
   std::unordered_map<std::uint64_t, Pending> pending_;  // By ticket.
   std::map<int, std::unique_ptr<cuda::DeviceLog>> devices_;
 };

@@ -36,6 +36,7 @@ Layout scalar_layout(const View& view) {
     for (std::size_t dim = view.shape.size(); dim-- > 0;) {
       add(view.shape[dim], view.strides[dim] * (complex ? 2 : 1));
     }
+    for (int dim = 0; dim < layout.dims; ++dim) layout.divisors[dim] = Divisor(layout.sizes[dim]);
   }
   if (layout.dims == 0) {
     layout.dims = 1;

@@ -25,6 +25,24 @@ struct View {
 // As in PyTorch's own CUDA kernels.
 inline constexpr int kMaxViewDims = 25;
 
+// Divides 32-bit numbers by multiplying, since a GPU has no instruction for it.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(std::uint64_t divisor) : reciprocal_(UINT64_MAX / divisor) {}
+
+  // Exact below UINT32_MAX.
+  [[nodiscard]] GRADAUDIT_SHARED std::uint32_t divide(std::uint32_t number) const {
+    const std::uint64_t next = number + 1;
+    return (next * (reciprocal_ >> 32U) + (next * (reciprocal_ & UINT32_MAX) >> 32U)) >> 32U;
+  }
+
+  bool operator==(const Divisor&) const = default;
+
+ private:
+  std::uint64_t reciprocal_ = 0;
+};
+
 // A view as scalars, with dimensions merged wherever memory allows, innermost first. It has at
 // least one dimension, and is plain data, so that a kernel can take it by value.
 struct Layout {
@@ -33,24 +51,29 @@ struct Layout {
   int dims;
   std::uint64_t sizes[kMaxViewDims + 1];
   std::int64_t strides[kMaxViewDims + 1];
+  Divisor divisors[kMaxViewDims + 1];  // Of the sizes.
 
   [[nodiscard]] GRADAUDIT_SHARED bool dense() const { return dims == 1 && strides[0] == 1; }
 
   // Where scalar `index` lies, and how many follow it in the innermost dimension, itself included.
-  // `Index` may be 32 bits wide if `count` fits, which makes the divisions much cheaper.
-  template <typename Index>
-  GRADAUDIT_SHARED std::int64_t offset(Index index, Index& run) const {
+  GRADAUDIT_SHARED std::int64_t offset(std::uint64_t index, std::uint64_t& run) const {
     std::int64_t result = 0;
-    run = static_cast<Index>(sizes[0]) - index;
+    run = sizes[0] - index;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int dim = 0; dim + 1 < dims; ++dim) {
-      const auto size = static_cast<Index>(sizes[dim]);
-      const Index within = index % size;
-      if (dim == 0) run = size - within;
+      const std::uint64_t outer =
+          count < UINT32_MAX ? divisors[dim].divide(index) : index / sizes[dim];
+      const std::uint64_t within = index - outer * sizes[dim];
+      if (dim == 0) run = sizes[0] - within;
       result += static_cast<std::int64_t>(within) * strides[dim];
-      index /= size;
+      index = outer;
     }
     return result + static_cast<std::int64_t>(index) * strides[dims - 1];
   }
+
+  bool operator==(const Layout&) const = default;
 };
 
 // One entry for each number: two for a complex or packed element.

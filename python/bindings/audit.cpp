@@ -24,9 +24,9 @@ class OpenTracer {
   }
 
   Trace close(Facts facts, Tape* tape) {
+    enrolment_.reset();
     Trace trace = (*this)->finish(std::move(facts));
     if (tape != nullptr) trace.tape = std::move(*tape);
-    enrolment_.reset();
     tracer_.reset();
     return trace;
   }
@@ -140,14 +140,15 @@ void bind_audit(py::module_& module) {
   py::class_<OpenTracer>(module, "Tracer")
       .def(py::init<const Config&, const RunPlan&>())
       .def("selects", [](OpenTracer& tracer, const std::string& name,
-                         Kind kind) { return tracer->selects({name, kind}); })
+                         int kind) { return tracer->selects({name, static_cast<Kind>(kind)}); })
       .def("begin_step",
            [](OpenTracer& tracer, std::optional<int> index) { tracer->begin_step(index); })
       .def("end_start", [](OpenTracer& tracer) { tracer->end_start(); })
       .def("end_step", [](OpenTracer& tracer,
                           std::optional<Update> update) { tracer->end_step(std::move(update)); })
-      .def("flush", [](OpenTracer& tracer, RunWriter& writer,
-                       Facts facts) { tracer->flush(writer, std::move(facts)); })
+      .def("catch_up", [](OpenTracer& tracer) { tracer->catch_up(); })
+      .def("write", [](OpenTracer& tracer, RunWriter& writer,
+                       Facts facts) { tracer->write(writer, std::move(facts)); })
       .def("close", &OpenTracer::close);
 
   module.def("audit", [](const Config& config, const py::function& run) {

@@ -28,6 +28,12 @@ struct OpenProbe {
   Enrolment enrolment;
 };
 
+// Tensors that have come over from Python, so that observing them later takes one call.
+struct Gathering {
+  std::vector<at::Tensor> tensors;
+  std::vector<Site> sites;
+};
+
 void bind_records(py::module_& module) {
   py::class_<Fingerprint>(module, "Fingerprint")
       .def_readonly("hash", &Fingerprint::hash)
@@ -77,6 +83,18 @@ void bind_probes(py::module_& module) {
       .def(py::init([](const at::Tensor& leaf, const std::string& name, Kind kind, RecorderId id) {
         return std::make_unique<LeafHook>(leaf, Site{name, kind}, id);
       }));
+
+  py::class_<Gathering>(module, "Gathering")
+      .def(py::init<>())
+      .def("add",
+           [](Gathering& gathering, const at::Tensor& tensor, std::string name, int kind) {
+             gathering.tensors.push_back(tensor);
+             gathering.sites.push_back({std::move(name), static_cast<Kind>(kind)});
+           })
+      .def("observe", [](Gathering& gathering, RecorderId recorder) {
+        const Gathering all = std::exchange(gathering, {});
+        observe_together(all.tensors, all.sites, recorder);
+      });
 
   module.def("observe", [](const at::Tensor& tensor, const std::string& name, Kind kind,
                            RecorderId recorder, const std::optional<at::Tensor>& unless) {

@@ -33,6 +33,10 @@ from gradaudit._watching.watcher import Watcher
 # Told the purpose of the run, and the step that begins (None before the first).
 Progress = Callable[[str, int | None], None]
 
+# Device memory that a run may leave behind. cuBLAS keeps some for each new stream, and a collection
+# takes longer than several steps.
+_WORTH_COLLECTING = 128 << 20
+
 
 def execute(
     setup: Setup,
@@ -44,12 +48,26 @@ def execute(
     progress(plan.purpose, None)
     if isinstance(script := _loop_of(setup, plan), Script):
         return run_in_process(setup, script, plan, exchange)
+    allocated = _allocated(setup.device)
+    execution = Execution(setup, plan, progress, listener)
+    graphs = execution.graphs
     try:
-        return Execution(setup, plan, progress, listener).run()
+        return execution.run()
     finally:
+        del execution
         if torch.cuda.is_initialized():
-            gc.collect()  # A graph that is collected during a later capture would end it.
+            # A graph that is collected during a later capture would end it.
+            if graphs.any_is_alive or _allocated(setup.device) > allocated + _WORTH_COLLECTING:
+                gc.collect()
             core.free_retired()
+
+
+def _allocated(device: torch.device) -> int:
+    return (
+        torch.cuda.memory_allocated(device)
+        if device.type == "cuda" and torch.cuda.is_initialized()
+        else 0
+    )
 
 
 def _loop_of(setup: Setup, plan: core.RunPlan) -> Loop:
@@ -153,7 +171,7 @@ class Execution(GraphListener):
         _wait_for_gpu()
         self._tracer.begin_step(step if self._steps.is_compared else None)
         if step == self._setup.config.first_step:
-            self._watcher.observe_state()
+            self._watcher.observe_state(_wait_for_gpu, with_grads=False)
             self._tracer.end_start()
         if not self._has_captured:
             self.graphs.pretending = step in self._plan.variant.capturing_steps
@@ -163,15 +181,16 @@ class Execution(GraphListener):
         if self._steps.current is None:
             raise ConfigError("run.end_step() was called outside a step")
         self.graphs.pretending = False
-        _wait_for_gpu()
+        self._tracer.catch_up()
         if self._steps.is_compared or self._plan.tape_from is not None:
             self._watcher.note_batch_norms()
-            self._watcher.observe_surviving_grads()
-            self._watcher.observe_state()
+            self._watcher.observe_state(_wait_for_gpu, with_grads=True)
+        else:
+            _wait_for_gpu()
         if self._steps.is_compared:
             self._tracer.end_step(update)
             if self._writer:
-                self._tracer.flush(self._writer, self._gather_facts())
+                self._tracer.write(self._writer, self._gather_facts())
             if not (self.is_reference or self._watcher.gradients.found):
                 setting = self._setup.config.grad_attribute
                 raise ConfigError(f"{setting.where}: no watched parameter has {setting.text!r}")

@@ -28,8 +28,11 @@ class GraphListener:
     def replaying(self, number: int) -> None:
         pass
 
+    def launched(self, number: int) -> None:
+        """For work that a GPU should not wait for. An emulated graph has yet to run."""
+
     def replayed(self, number: int) -> None:
-        """Of a CUDA graph, once it has been launched."""
+        """Of a CUDA graph, last of all: it may end the step."""
 
 
 @dataclass
@@ -63,9 +66,14 @@ class Graphs:
         finally:
             self._ending(graph)
 
-    def replaying(self, graph: Any) -> None:
+    def emulated_replay(self, graph: Any) -> None:
         for listener in self.listeners:
             listener.replaying(self._number(graph))
+            listener.launched(self._number(graph))
+
+    @property
+    def any_is_alive(self) -> bool:
+        return len(self._numbers) > 0
 
     def is_stream_captured(self) -> bool:
         """Whether work that is enqueued now becomes part of the graph."""
@@ -111,10 +119,14 @@ class Graphs:
                     raise
 
         def counted_replay(graph: Any, *args: Any, **kwargs: Any) -> None:
-            self.replaying(graph)
+            number = self._number(graph)
+            for listener in self.listeners:
+                listener.replaying(number)
             replay(graph, *args, **kwargs)
             for listener in self.listeners:
-                listener.replayed(self._number(graph))
+                listener.launched(number)
+            for listener in self.listeners:
+                listener.replayed(number)
 
         def answer(asked_by_torch: bool) -> bool:
             # Optimizers that find a capture demand `capturable`, even of CPU tensors.

@@ -27,6 +27,7 @@ class GraphNode:
     phase: str | None  # "forward", "loss" (both ways), "backward" or "update".
     site: str | None  # These two are set if the node is a probe.
     kind: str | None
+    probes: tuple[tuple[str, str], ...]  # The site and kind of each that shares its kernel.
 
 
 class GraphInspection:
@@ -38,6 +39,7 @@ class GraphInspection:
         fields = json.loads(graph.json(divergent))
         for node in fields["nodes"]:
             node.update({key: tuple(node[key]) for key in ("grid", "block") if node[key]})
+            node["probes"] = tuple(map(tuple, node["probes"]))
         self.nodes = [GraphNode(**node) for node in fields["nodes"]]
         self.edges: list[tuple[int, int]] = [(start, end) for start, end in fields["edges"]]
 

@@ -1,7 +1,7 @@
 """What one ATen call reads, writes and is told."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -48,23 +48,21 @@ class Call:
         return torch.Tag.inplace_view in self.op.tags
 
     def tensors(self) -> list[torch.Tensor]:
-        return _tree.tensors((self.args, self.kwargs))
+        return _tree.tensors([*self.args, *self.kwargs.values()])
 
-    def arguments(self) -> Iterator[tuple[_torch.Parameter, Any]]:
+    @cached_property
+    def arguments(self) -> list[tuple[_torch.Parameter, Any]]:
         """Each parameter with its value, be it the default."""
-        for index, parameter in enumerate(_torch.parameters(self.op)):
-            given = index < len(self.args)
-            yield (
-                parameter,
-                self.args[index] if given else self.kwargs.get(parameter.name, parameter.default),
-            )
+        parameters = _torch.parameters(self.op)
+        rest = [self.kwargs.get(each.name, each.default) for each in parameters[len(self.args) :]]
+        return list(zip(parameters, [*self.args, *rest], strict=False))
 
     def reads(self) -> list[Operand]:
         takes_only_shape = self.name.endswith("_like") or self.name.startswith("new_")
         ignores_self = takes_only_shape or self.name in _FILLS or self.name == "lift_fresh"
         return [
             operand
-            for parameter, value in self.arguments()
+            for parameter, value in self.arguments
             if not parameter.is_out and not (parameter.name == "self" and ignores_self)
             for operand in _operands(parameter.name, value)
         ]
@@ -72,16 +70,16 @@ class Call:
     def writes(self) -> list[Operand]:
         """The arguments that it writes."""
         if self.namespace == "c10d" and self.name.endswith("_"):  # Their schemas do not say so.
-            parameter, value = next(self.arguments())
+            parameter, value = self.arguments[0]
             return _operands(parameter.name, value)
         if self.name == "all_gather_copy_in":  # Nor does that of FSDP's.
             return [operand for operand in self.reads() if operand[0] == "all_gather_output"]
         # Batch norm's schema does not own up to its running statistics.
         trains = "batch_norm" in self.name and "backward" not in self.name
-        trains = trains and any(p.name == "training" and value for p, value in self.arguments())
+        trains = trains and any(p.name == "training" and value for p, value in self.arguments)
         return [
             operand
-            for parameter, value in self.arguments()
+            for parameter, value in self.arguments
             if parameter.is_written or (trains and parameter.name.startswith("running_"))
             for operand in _operands(parameter.name, value)
             if not self.changes_only_shape

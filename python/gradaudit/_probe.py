@@ -69,7 +69,7 @@ class Probe:
         keep: Literal["values", "fingerprint"] = "values",
         when: Literal["capture", "always"] = "capture",
         *,
-        capacity: int = 16384,
+        capacity: int = 12288,
         replays: int | None = None,
     ) -> None:
         if keep not in ("values", "fingerprint"):

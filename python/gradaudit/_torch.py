@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from types import CodeType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -23,6 +22,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FOLDER = str(Path(torch.__file__).parent) + "/"
 _really_capturing = torch.cuda.graphs._cuda_isCurrentStreamCapturing  # type: ignore[attr-defined]
+
+BACKWARD_START = torch.autograd.graph._engine_run_backward.__code__
 
 
 class Parameter(NamedTuple):
@@ -44,6 +45,16 @@ def parameters(op: OpOverload) -> list[Parameter]:
 def op_name(op: OpOverload) -> str:
     """Such as "aten::add_", without the overload."""
     return str(op._schema.name)
+
+
+@functools.cache
+def overload_name(op: OpOverload) -> str:
+    return str(op)
+
+
+@functools.cache
+def draws_random_numbers(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:
@@ -104,6 +115,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    """As `parameters(recurse=False)`, without its generators."""
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
 def uses_batch_statistics(module: torch.nn.Module) -> bool:
     is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
     return is_batch_norm and (module.training or module.running_mean is None)
@@ -112,10 +128,6 @@ def uses_batch_statistics(module: torch.nn.Module) -> bool:
 def newest_node_number() -> int:
     """An op's autograd node is made before the op reaches a dispatch mode."""
     return torch._C._autograd._get_sequence_nr() - 1
-
-
-def starts_backward(code: CodeType) -> bool:
-    return code.co_name == "_engine_run_backward"
 
 
 def is_dispatch_plumbing(file: str) -> bool:

@@ -48,8 +48,19 @@ def named_tensors(value: Any, name: str, depth: int = _DEEPEST) -> list[tuple[st
     return found
 
 
-def tensors(value: Any) -> list[torch.Tensor]:
-    return [tensor for _, tensor in named_tensors(value, "")]
+def tensors(value: Any, depth: int = _DEEPEST) -> list[torch.Tensor]:
+    """As `named_tensors` without the names. It runs for every op of a tape."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    found = []
+    if depth > 0:
+        items = value if isinstance(value, (tuple, list)) else [item for _, item in children(value)]
+        for item in items:
+            if isinstance(item, torch.Tensor):
+                found.append(item)
+            elif type(item) is not int:
+                found += tensors(item, depth - 1)
+    return found
 
 
 def map_tensors(value: Any, convert: Callable[[torch.Tensor], Any], depth: int = _DEEPEST) -> Any:

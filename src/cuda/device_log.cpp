@@ -6,32 +6,20 @@
 #include <unordered_set>
 #include <utility>
 
-#include "src/cuda/ring.h"
+#include "src/cuda/launcher.h"
 #include "src/cuda/runtime.h"
 
 namespace gradaudit::cuda {
 namespace {
 
-struct Capture {
-  Counter id = 0;
-  cudaGraph_t graph = nullptr;
-};
-
-Capture capture_of(cudaStream_t stream) {
-  if (stream == nullptr) return {};  // The default stream cannot capture.
-  Capture capture;
-  cudaStreamCaptureStatus status{};
-  check(cudaStreamGetCaptureInfo(stream, &status, &capture.id, &capture.graph),
-        "ask whether a stream is capturing");
-  if (status == cudaStreamCaptureStatusInvalidated) {
-    throw std::runtime_error("could not add a probe: an earlier call invalidated the capture");
-  }
-  return status == cudaStreamCaptureStatusActive ? capture : Capture{};
-}
-
 void copy(void* to, const void* from, std::size_t bytes, cudaStream_t stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "read the probe log");
   check(cudaStreamSynchronize(stream), "read the probe log");
+}
+
+template <typename T>
+void clear(T* first, std::size_t count, cudaStream_t stream) {
+  check(cudaMemsetAsync(first, 0, count * sizeof(T), stream), "clear the probe log");
 }
 
 // Where a probe's values wait to be read.
@@ -43,44 +31,43 @@ struct Store {
 
 class RingLog final : public DeviceLog {
  public:
-  RingLog(int device, std::size_t capacity) : device_(device) {
-    const Scope scope(device);
-    check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device),
-          "count multiprocessors");
-    arena_ = std::make_shared<Arena>(device);
+  // Needs a Scope.
+  RingLog(int device, std::uint32_t capacity)
+      : device_(device), launcher_(device), arena_(std::make_shared<Arena>(device)) {
     ring_.capacity = capacity;
+    ring_.entries = static_cast<RingEntry*>(arena_->allocate_zeroed(capacity * sizeof(RingEntry)));
+    ring_.sketches = static_cast<double*>(arena_->allocate_zeroed(capacity * sizeof(Sketch)));
+    ring_.commits =
+        static_cast<std::uint32_t*>(arena_->allocate_zeroed(capacity * sizeof(std::uint32_t)));
     ring_.header = static_cast<RingHeader*>(arena_->allocate_zeroed(sizeof(RingHeader)));
-    ring_.commits = static_cast<Counter*>(arena_->allocate_zeroed(capacity * sizeof(Counter)));
-    ring_.entries = static_cast<RingEntry*>(arena_->allocate(capacity * sizeof(RingEntry)));
+    release(capacity, arena_->stream());
   }
 
-  void append(const View& view, const Request& request) override {
+  std::uint64_t append(const View& view, const Request& request) override {
     const Scope scope(device_);
     auto* stream = static_cast<cudaStream_t>(request.stream);
     const Capture capture = capture_of(stream);
-    const bool captured = capture.id != 0;
-    if (captured && captures_.insert(capture.id).second) tie_to_graph(arena_, capture.graph);
-
-    Launch launch{ring_, nullptr, request.ticket, request.unless, nullptr, 0};
-    // Eager launches on one stream never overlap. Captured ones may, on forked streams or when
-    // graphs replay side by side.
-    Scratch*& scratch = captured ? launch.scratch : eager_scratch_[stream];
-    if (scratch == nullptr)
-      scratch = static_cast<Scratch*>(arena_->allocate_zeroed(sizeof(Scratch)));
-    launch.scratch = scratch;
-    if (captured) arena_->label(scratch, *request.site);
-
-    if (request.value_slots > 0) {
-      const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;
-      launch.slots = captured ? request.value_slots : 0;
-      launch.values = captured ? allocate(bytes * launch.slots) : borrow(bytes);
-      stores_[request.ticket] = {launch.values, bytes, captured ? scratch : nullptr};
-      launch_copy(view, launch, multiprocessors_, stream);
+    const Target target{scalar_layout(view), view.dtype, request.ticket};
+    std::optional<Launcher::Joined> joined;
+    if (request.unless == nullptr && request.value_slots == 0) {
+      joined = launcher_.join(target, stream, capture);
     }
-    launch_fingerprint(view, launch, multiprocessors_, stream);
+    if (!joined) {
+      const Launch launch = prepare(view, request, capture);
+      launcher_.start(target, launch, stream, capture);
+      joined = {request.ticket, launch.scratch};
+    }
+    if (capture.id != 0) arena_->label(joined->scratch, *request.site);
+    if (!request.may_wait) launcher_.flush();
+    return joined->ticket;
   }
 
-  Entries drain(Stream opaque) override {
+  void flush() override {
+    const Scope scope(device_);
+    launcher_.flush();
+  }
+
+  Mark mark(Stream opaque) override {
     const Scope scope(device_);
     auto* stream = static_cast<cudaStream_t>(opaque);
     if (capture_of(stream).id != 0) {
@@ -88,32 +75,72 @@ class RingLog final : public DeviceLog {
     }
     RingHeader header{};
     copy(&header, ring_.header, sizeof header, stream);
+    const Cursor& cursor = header.cursor;
+    const std::uint32_t unread =
+        std::min(cursor.next, cursor.limit) + ring_.capacity - cursor.limit;
+    return {released_ + unread, unread, header.lost - std::exchange(lost_, header.lost)};
+  }
+
+  Entries take(const Mark& mark, std::optional<Stream> given) override {
+    const Scope scope(device_);
+    auto* stream = given ? static_cast<cudaStream_t>(*given) : arena_->stream();
     Entries result;
-    result.lost = header.lost - std::exchange(lost_, header.lost);
-    result.entries.reserve(header.claimed - released_);
-    while (released_ < header.claimed) {
-      const Counter place = released_ % ring_.capacity;
-      const Counter count = std::min({header.claimed - released_, ring_.capacity - place, kBatch});
+    result.entries.reserve(mark.end - released_);
+    while (released_ < mark.end) {
+      const std::uint64_t place = released_ % ring_.capacity;
+      const std::uint64_t count = std::min({mark.end - released_, ring_.capacity - place, kBatch});
       await_commits(place, count, stream);
       batch_.resize(count);
       copy(batch_.data(), ring_.entries + place, count * sizeof(RingEntry), stream);
-      for (const RingEntry& entry : batch_) take(entry, stream, result);
+      fetch_sketches(place, count, stream);
+      for (std::size_t i = 0; i < count; ++i) take_entry(i, stream, result);
+      clear(ring_.entries + place, count, stream);
+      clear(ring_.commits + place, count, stream);
+      release(count, stream);
       released_ += count;
-    }
-    if (released_ != header.released) {
-      copy(&ring_.header->released, &released_, sizeof released_, stream);
     }
     return result;
   }
 
  private:
-  static constexpr Counter kBatch = 1024;
+  static constexpr std::uint64_t kBatch = 1024;
+
+  // Finds a new kernel its memory, and enqueues the copy of the values if they are wanted.
+  Launch prepare(const View& view, const Request& request, const Capture& capture) {
+    auto* stream = static_cast<cudaStream_t>(request.stream);
+    const bool captured = capture.id != 0;
+    if (captured && captures_.insert(capture.id).second) tie_to_graph(arena_, capture.graph);
+
+    Launch launch{.ring = ring_, .unless = request.unless};
+    // Eager launches on one stream never overlap. Captured ones may, on forked streams or when
+    // graphs replay side by side.
+    Scratch*& scratch = captured ? launch.scratch : eager_scratch_[stream];
+    if (scratch == nullptr) {
+      scratch = static_cast<Scratch*>(arena_->allocate_zeroed(sizeof(Scratch)));
+    }
+    launch.scratch = scratch;
+
+    if (request.value_slots > 0) {
+      const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;
+      launch.slots = captured ? request.value_slots : 0;
+      launch.values = captured ? allocate(bytes * launch.slots) : borrow(bytes);
+      stores_[request.ticket] = {launch.values, bytes, captured ? scratch : nullptr};
+      launch_copy(view, launch, launcher_.multiprocessors(), stream);
+    }
+    return launch;
+  }
+
+  // It waits, so that the room is there for probes on any stream.
+  void release(std::uint32_t count, cudaStream_t stream) const {
+    launch_release(ring_, count, stream);
+    check(cudaStreamSynchronize(stream), "make room in the probe log");
+  }
 
   std::byte* allocate(std::size_t bytes) {
     return static_cast<std::byte*>(arena_->allocate(std::max<std::size_t>(bytes, 1)));
   }
 
-  // A buffer for one eager probe; `take` gives it back.
+  // A buffer for one eager probe; `take_entry` gives it back.
   std::byte* borrow(std::size_t bytes) {
     auto spare = spare_buffers_.extract(bytes);
     return spare ? spare.mapped() : allocate(bytes);
@@ -121,15 +148,36 @@ class RingLog final : public DeviceLog {
 
   // An entry is claimed by a kernel that is already running, so this waits for no queued work of
   // other streams.
-  void await_commits(Counter place, Counter count, cudaStream_t stream) const {
-    std::vector<Counter> commits(count);
+  void await_commits(std::uint64_t place, std::uint64_t count, cudaStream_t stream) const {
+    std::vector<std::uint32_t> commits(count);
     do {
-      copy(commits.data(), ring_.commits + place, count * sizeof(Counter), stream);
-    } while (std::ranges::min(commits) <= released_);
+      copy(commits.data(), ring_.commits + place, count * sizeof(std::uint32_t), stream);
+    } while (std::ranges::min(commits) < Ring::kWhole);
   }
 
-  void take(const RingEntry& entry, cudaStream_t stream, Entries& result) {
-    Entry taken{entry.ticket, entry.launch, entry.skipped != 0, finish(entry.sums), std::nullopt};
+  // Leaves zeros behind.
+  void fetch_sketches(std::uint64_t place, std::uint64_t count, cudaStream_t stream) {
+    constexpr std::size_t kPieceBytes = Ring::kPiece * sizeof(double);
+    constexpr std::size_t kPieces = kBuckets / Ring::kPiece;
+    double* first = ring_.sketches + bucket_index(ring_.capacity, place, 0);
+    const std::size_t pitch = ring_.capacity * kPieceBytes;
+    const std::size_t width = count * kPieceBytes;
+    sketches_.resize(count * kBuckets);
+    check(cudaMemcpy2DAsync(sketches_.data(), width, first, pitch, width, kPieces,
+                            cudaMemcpyDefault, stream),
+          "read the probe log");
+    check(cudaMemset2DAsync(first, pitch, 0, width, kPieces, stream), "clear the probe log");
+    check(cudaStreamSynchronize(stream), "read the probe log");
+  }
+
+  void take_entry(std::size_t number, cudaStream_t stream, Entries& result) {
+    const RingEntry& entry = batch_[number];
+    Sums sums{entry.totals};
+    std::ranges::copy(entry.mask_sketch, sums.mask_sketch);
+    for (unsigned i = 0; i < kBuckets; ++i) {
+      sums.sketch[i] = sketches_[bucket_index(batch_.size(), number, i)];
+    }
+    Entry taken{entry.ticket, entry.launch, entry.skipped != 0, finish(sums), std::nullopt};
     if (const auto found = stores_.find(entry.ticket); found != stores_.end()) {
       const Store store = found->second;
       if (entry.slot == kNone) {
@@ -149,12 +197,13 @@ class RingLog final : public DeviceLog {
   }
 
   int device_;
-  int multiprocessors_ = 0;
+  Launcher launcher_;
   std::shared_ptr<Arena> arena_;  // Shared with every graph in `captures_`.
   Ring ring_{};
-  Counter released_ = 0;
+  std::uint64_t released_ = 0;
   Counter lost_ = 0;
   std::vector<RingEntry> batch_;
+  std::vector<double> sketches_;  // Of the batch, in pieces as in the ring.
   std::unordered_set<Counter> captures_;
   std::unordered_map<cudaStream_t, Scratch*> eager_scratch_;
   std::unordered_map<Counter, Store> stores_;  // By ticket.
@@ -174,6 +223,9 @@ std::uint64_t capture_id(int device, Stream stream) {
 }
 
 std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity) {
+  if (capacity > Ring::kMostEntries)
+    throw std::length_error("no GPU has room for such a probe log");
+  const Scope scope(device);
   return std::make_unique<RingLog>(device, capacity);
 }
 

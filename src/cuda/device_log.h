@@ -35,6 +35,14 @@ struct Request {
   Stream stream = nullptr;
   const float* unless = nullptr;  // On the device. Nonzero there marks the entry as skipped.
   std::size_t value_slots = 0;    // How many replays' values a captured probe holds; 0 keeps none.
+  bool may_wait = false;          // For `flush`, because nothing changes the tensor until then.
+};
+
+// How far a log had come at some time.
+struct Mark {
+  std::uint64_t end = 0;     // Entries ever started.
+  std::uint64_t unread = 0;  // Of those, not yet taken.
+  std::uint64_t lost = 0;    // Tensors that found the log full, since the last mark.
 };
 
 struct Entry {
@@ -47,7 +55,6 @@ struct Entry {
 
 struct Entries {
   std::vector<Entry> entries;     // In the order in which their kernels started.
-  std::uint64_t lost = 0;         // Launches that found the log full.
   std::uint64_t lost_values = 0;  // Launches that found no free slot for their values.
 };
 
@@ -59,11 +66,19 @@ class DeviceLog {
   DeviceLog(const DeviceLog&) = delete;
   DeviceLog& operator=(const DeviceLog&) = delete;
 
-  // Only enqueues, and may be captured.
-  virtual void append(const View& view, const Request& request) = 0;
+  // Only enqueues, and may be captured. Returns the ticket of the entry that will hold the
+  // fingerprint: an earlier request's, if that read the same memory and no work came between.
+  virtual std::uint64_t append(const View& view, const Request& request) = 0;
 
-  // Waits for `stream`, and takes all entries that have been started.
-  virtual Entries drain(Stream stream) = 0;
+  // Enqueues the appends that were allowed to wait.
+  virtual void flush() = 0;
+
+  // Waits for `stream`.
+  virtual Mark mark(Stream stream) = 0;
+
+  // The entries from the last mark that was taken up to this one. Without a stream to copy on, it
+  // uses one of its own, and waits for no other work.
+  virtual Entries take(const Mark& mark, std::optional<Stream> stream) = 0;
 };
 
 std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity);

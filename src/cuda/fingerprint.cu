@@ -1,458 +1,285 @@
-// The fingerprint kernel. A warp reads a tile at a time, a thread one chunk of it.
+// The fingerprint kernel, and the choice of its walk and its grid.
 #include <algorithm>
+#include <array>
 
-#include "src/cuda/ring.h"
+#include "src/cuda/crosswise.cuh"
+#include "src/cuda/entry.cuh"
 #include "src/cuda/runtime.h"
-#include "src/scalar.h"
+#include "src/cuda/walks.cuh"
 
 namespace gradaudit::cuda {
 namespace {
 
-constexpr int kWarps = 16;
-constexpr int kThreads = 32 * kWarps;
 constexpr int kBlocksPerMultiprocessor = 2;
-constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 
-// Float sums move into doubles after this many tiles, which bounds their rounding error.
-constexpr int kTilesPerFlush = 32;
-
-// With this padding, neither writing a row by lanes nor reading it by position has bank conflicts.
-constexpr int kRowPitch = 34;
-
-struct Shared {
-  double rows[kWarps][kChunk * kRowPitch];  // Each warp's sketch, before rotation.
-  double mask_sketch[kBuckets];
-  Totals totals[kWarps];
-  int rotations[kWarps];
-  Counter entry;
-  bool last;
-};
-
-template <typename Bits>
-struct alignas(sizeof(Bits) == 1 ? 8 : 16) Chunk {
-  Bits bits[kChunk];
-};
-
-// Sums of chunks that floats cannot take. It lives in local memory, and most threads never use it.
-struct Careful {
-  Totals totals;
-  double sketch[kChunk];
-  double mask_sketch[kChunk];
-};
-
-template <typename Bits>
-__device__ __forceinline__ bool is_aligned(const Bits* address) {
-  return reinterpret_cast<std::uintptr_t>(address) % alignof(Chunk<Bits>) == 0;
+constexpr std::uint64_t divide_up(std::uint64_t count, std::uint64_t size) {
+  return (count + size - 1) / size;
 }
 
-template <typename Bits>
-__device__ __forceinline__ Chunk<Bits> load_aligned(const Bits* address) {
-  using Vector = std::conditional_t<sizeof(Bits) == 1, uint2, uint4>;
-  struct {
-    Vector parts[sizeof(Chunk<Bits>) / sizeof(Vector)];
-  } loaded;
-#pragma unroll
-  for (int i = 0; i < static_cast<int>(sizeof(loaded) / sizeof(Vector)); ++i) {
-    loaded.parts[i] = __ldg(reinterpret_cast<const Vector*>(address) + i);
-  }
-  return bits_as<Chunk<Bits>>(loaded);
-}
-
-// Any `count` scalars from `first` on; the rest of the chunk is zero.
-template <typename Bits, typename Index>
-__device__ __forceinline__ Chunk<Bits> load_strided(const Layout& layout, Index first, int count) {
-  const auto* data = static_cast<const Bits*>(layout.data);
-  Index run = 0;
-  const Bits* address = data + layout.offset(first, run);
-  const std::int64_t stride = layout.strides[0];
-  if (stride == 1 && run >= kChunk && is_aligned(address)) return load_aligned(address);
-
-  Chunk<Bits> chunk{};
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    if (i >= count) break;
-    if (run == 0) address = data + layout.offset(static_cast<Index>(first + i), run);
-    chunk.bits[i] = __ldg(address);
-    address += stride;
-    --run;
-  }
-  return chunk;
-}
-
-template <typename Bits>
-__device__ __noinline__ Chunk<Bits> load_any(const Layout& layout, std::uint64_t first, int count) {
-  if (layout.count <= UINT32_MAX) {
-    return load_strided<Bits>(layout, static_cast<std::uint32_t>(first), count);
-  }
-  return load_strided<Bits>(layout, first, count);
-}
-
-template <typename Format>
-__device__ __noinline__ void add_carefully(Careful& careful, bool first_use,
-                                           Chunk<typename Format::Bits> chunk, std::uint64_t index,
-                                           int count) {
-  if (first_use) careful = {};
-  const double sign = chunk_sign(index) != 0 ? -1 : 1;
-  Totals totals = careful.totals;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    if (i >= count) break;
-    totals.add(Format::decode(chunk.bits[i], i), index * kChunk + i, Format::kMaskLimit, sign,
-               careful.sketch[i], careful.mask_sketch[i]);
-  }
-  careful.totals = totals;
-}
-
-// One thread's sums. Class signs are applied when they leave the thread.
-template <typename Format>
-struct Accumulator {
-  using Bits = typename Format::Bits;
-  using Value = typename Format::Value;
-
-  Careful& careful;
-  bool is_careful = false;
-  std::uint64_t hash = 0;
-  float largest = 0;
-  float recent_squares = 0;
-  float recent[kChunk] = {};
-  double squares = 0;
-
-  // Decodes a chunk, and returns its hash.
-  __device__ __forceinline__ static std::uint64_t decode(const Chunk<Bits>& chunk,
-                                                         std::uint64_t index, int count,
-                                                         Value (&values)[kChunk]) {
-    std::uint64_t products = 0;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      values[i] = i < count ? Format::decode(chunk.bits[i], i) : Value{};
-      products += word(values[i]) * multiplier(i);
-    }
-    return chunk_hash(products, index);
-  }
-
-  __device__ __forceinline__ void add(const Chunk<Bits>& chunk, std::uint64_t index, int count) {
-    Value values[kChunk];
-    hash += decode(chunk, index, count, values);
-    if constexpr (std::is_same_v<Value, float>) {
-      if (add_plain(values, index)) return;
-    }
-    add_carefully<Format>(careful, !is_careful, chunk, index, count);
-    is_careful = true;
-  }
-
-  // The hot loop, over aligned chunks `index`, `index + stride`, ... below `end`. It stops at the
-  // first that needs care, and returns where. A call in it would spill its registers.
-  __device__ __forceinline__ unsigned add_run(const Bits* data, unsigned index, unsigned stride,
-                                              unsigned end, double* column) {
-    constexpr int kInFlight = sizeof(Bits) <= 2 ? 4 : 2;
-    for (int tiles = kInFlight;; tiles += kInFlight) {
-      Chunk<Bits> chunks[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const unsigned next = index + i * stride;
-        if (next < end) chunks[i] = load_aligned(data + std::uint64_t{next} * kChunk);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i, index += stride) {
-        if (index >= end) return index;
-        Value values[kChunk];
-        const std::uint64_t mixed = decode(chunks[i], index, kChunk, values);
-        if (!add_plain(values, index)) return index;
-        hash += mixed;
-      }
-      if (tiles % kTilesPerFlush == 0) flush(column);
-    }
-  }
-
-  // Returns false, having added nothing, for masks, NaNs, infinities and squares out of range.
-  __device__ __forceinline__ bool add_plain(const float (&values)[kChunk], std::uint64_t index) {
-    constexpr float kLimit = -Format::kMaskLimit < 0x1p50F ? -Format::kMaskLimit : 0x1p50F;
-    float sum = 0;
-    float peak = 0;
-#pragma unroll
-    for (const float value : values) {
-      sum = fmaf(value, value, sum);
-      peak = fmaxf(peak, fabsf(value));
-    }
-    if (!(sum < kLimit * kLimit) || (peak < 0x1p-50F && peak != 0)) return false;
-    recent_squares += sum;
-    largest = fmaxf(largest, peak);
-    const float sign = __uint_as_float(chunk_sign(index) | __float_as_uint(1.0F));
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) recent[i] = fmaf(values[i], sign, recent[i]);
-    return true;
-  }
-
-  // `column` is this lane's part of its warp's row.
-  __device__ __forceinline__ void flush(double* column) {
-    squares += recent_squares;
-    recent_squares = 0;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      column[i * kRowPitch] += recent[i];
-      recent[i] = 0;
-    }
-  }
-};
-
-template <typename T>
-__device__ __forceinline__ T warp_sum(T value) {
-#pragma unroll
-  for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-  return value;
-}
-
-template <typename T>
-__device__ __forceinline__ T warp_max(T value) {
-#pragma unroll
-  for (int step = 16; step > 0; step /= 2) {
-    value = max(value, __shfl_xor_sync(kAllLanes, value, step));
-  }
-  return value;
-}
-
-// Adds a warp's careful sums to its row and its totals. The whole warp calls it.
-__device__ __noinline__ void merge_careful(Careful& careful, bool used, int tile_class,
-                                           Shared& shared) {
-  const int warp = threadIdx.x / 32;
-  const int lane = threadIdx.x % 32;
-  if (!used) careful = {};
-  const std::uint32_t signs = class_signs(tile_class, lane);
-  for (int i = 0; i < kChunk; ++i) {
-    shared.rows[warp][i * kRowPitch + lane] += careful.sketch[i];
-    const double mask = careful.mask_sketch[i];
-    const int bucket = (lane * kChunk + i + rotation(tile_class)) % kBuckets;
-    if (mask != 0) atomicAdd(&shared.mask_sketch[bucket], ((signs >> i) & 1U) != 0 ? -mask : mask);
-  }
-  Totals& totals = shared.totals[warp];
-  for (int i = 0; i < Totals::kCounts; ++i) {
-    const Counter sum = warp_sum(careful.totals.counts[i]);
-    if (lane == 0) totals.counts[i] += sum;
-  }
-  for (int i = 0; i < Totals::kSquares; ++i) {
-    const double sum = warp_sum(careful.totals.squares[i]);
-    if (lane == 0) totals.squares[i] += sum;
-  }
-  const double largest = warp_max(careful.totals.largest);
-  if (lane == 0) totals.largest = max(totals.largest, largest);
-}
-
-__device__ Counter claim_entry(const Ring& ring) {
-  const volatile RingHeader* header = ring.header;
-  Counter entry = header->claimed;
-  while (entry < header->released + ring.capacity) {
-    const Counter seen = atomicCAS(&ring.header->claimed, entry, entry + 1);
-    if (seen == entry) return entry;
-    entry = seen;
-  }
-  atomicAdd(&ring.header->lost, 1);
-  return kNone;
-}
-
-// `Sums` is a row of 8-byte fields. Thread t < 256 looks after bucket t of both sketches, and each
-// of the next threads after one field of the totals.
-constexpr int kTotalFields = sizeof(Totals) / 8;
-constexpr int kSquaresField = Totals::kCounts;
-constexpr int kLargestField = kSquaresField + Totals::kSquares;
-
+// One tensor's share of a grid. Blocks are counted without the one that opens the entries.
 struct Share {
-  double bucket = 0;
-  double mask_bucket = 0;
-  Counter field = 0;
+  Counter ticket;
+  unsigned end_block;
+  unsigned warps;
+  unsigned depth;  // The most tiles that a warp takes.
 };
 
-__device__ __forceinline__ Counter* fields(Totals& totals) {
-  return reinterpret_cast<Counter*>(&totals);
-}
+// A work holds the `shares` of a launch's tensors, and makes a thread's walk over one of them.
+template <typename Format, typename Chunks, int kMost>
+struct VectorWork {
+  int count;
+  Share shares[kMost];
+  Chunks tensors[kMost];
 
-__device__ __forceinline__ Share block_share(Shared& shared) {
-  const int field = static_cast<int>(threadIdx.x) - kBuckets;
-  Share share;
-  if (field < 0) {
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      const unsigned position = (threadIdx.x - shared.rotations[warp]) % kBuckets;
-      share.bucket += shared.rows[warp][(position % kChunk) * kRowPitch + position / kChunk];
-    }
-    share.mask_bucket = shared.mask_sketch[threadIdx.x];
-  } else if (field < kTotalFields) {
-    Counter sum = 0;
-    Counter most = 0;  // Doubles that are not negative are ordered like their bits.
-    double squares = 0;
-#pragma unroll
-    for (Totals& totals : shared.totals) {
-      const Counter part = fields(totals)[field];
-      sum += part;
-      most = max(most, part);
-      squares += bits_as<double>(part);
-    }
-    share.field = field < kSquaresField    ? sum
-                  : field == kLargestField ? most
-                                           : bits_as<Counter>(squares);
+  [[nodiscard]] __device__ VectorWalk<Format, Chunks> walk(int number, unsigned block) const {
+    return {{block, shares[number].warps}, shares[number].depth, tensors[number]};
   }
-  return share;
-}
+};
 
-__device__ __forceinline__ void deposit(const Share& share, Sums& sums) {
-  const int field = static_cast<int>(threadIdx.x) - kBuckets;
-  if (share.bucket != 0) atomicAdd(&sums.sketch[threadIdx.x], share.bucket);
-  if (share.mask_bucket != 0) atomicAdd(&sums.mask_sketch[threadIdx.x], share.mask_bucket);
-  if (share.field == 0) return;
-  Counter* total = fields(sums.totals) + field;
-  if (field < kSquaresField) {
-    atomicAdd(total, share.field);
-  } else if (field == kLargestField) {
-    atomicMax(total, share.field);
-  } else {
-    atomicAdd(reinterpret_cast<double*>(total), bits_as<double>(share.field));
-  }
-}
-
-__device__ __forceinline__ Share withdraw(Sums& sums) {
-  const int field = static_cast<int>(threadIdx.x) - kBuckets;
-  Share share;
-  if (field < 0) {
-    share.bucket = __ldcg(&sums.sketch[threadIdx.x]);
-    share.mask_bucket = __ldcg(&sums.mask_sketch[threadIdx.x]);
-    sums.sketch[threadIdx.x] = 0;
-    sums.mask_sketch[threadIdx.x] = 0;
-  } else if (field < kTotalFields) {
-    share.field = __ldcg(fields(sums.totals) + field);
-    fields(sums.totals)[field] = 0;
-  }
-  return share;
-}
-
-// Joins the blocks' sums; the block that finishes last writes the entry and commits it.
-__device__ __forceinline__ void publish(Shared& shared, const Launch& launch) {
-  Scratch& scratch = *launch.scratch;
-  Share share = block_share(shared);
-  Counter number = shared.entry;
-  if (gridDim.x > 1) {
-    deposit(share, scratch.sums);
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      __threadfence();
-      shared.last = atomicAdd(&scratch.finished, 1) == gridDim.x - 1;
-      __threadfence();
-    }
-    __syncthreads();
-    if (!shared.last) return;
-    share = withdraw(scratch.sums);
-    number = __ldcg(&scratch.entry);
-    if (threadIdx.x == 0) scratch.finished = 0;
-  }
-  if (number == kNone) return;
-
-  const Counter place = number % launch.ring.capacity;
-  RingEntry& entry = launch.ring.entries[place];
-  const int field = static_cast<int>(threadIdx.x) - kBuckets;
-  if (field < 0) {
-    entry.sums.sketch[threadIdx.x] = share.bucket;
-    entry.sums.mask_sketch[threadIdx.x] = share.mask_bucket;
-  } else if (field < kTotalFields) {
-    fields(entry.sums.totals)[field] = share.field;
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    __threadfence();
-    *static_cast<volatile Counter*>(launch.ring.commits + place) = number + 1;
-  }
-}
-
-// Claims the entry and labels it. It runs first, so that its latency hides behind the reading.
-__device__ __forceinline__ Counter open_entry(const Launch& launch) {
-  Scratch& scratch = *launch.scratch;
-  const Counter launches = ++scratch.launches;
-  const Counter number = claim_entry(launch.ring);
-  scratch.entry = number;
-  if (number == kNone) return number;
-  RingEntry& entry = launch.ring.entries[number % launch.ring.capacity];
-  entry.ticket = launch.ticket;
-  entry.launch = launches;
-  entry.slot = launch.slots > 0 ? scratch.slot : 0;
-  entry.kept = launch.slots > 0 ? scratch.kept : 0;
-  entry.skipped = launch.unless != nullptr && *launch.unless != 0 ? 1 : 0;
-  return number;
-}
-
-// Warp w takes tiles w, w + warps, ... of a grid whose first `warps` warps work. `warps` is a
-// multiple of kClasses unless there is one for each tile, so a warp stays in one class.
 template <typename Format>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    fingerprint_kernel(const __grid_constant__ Layout layout, const __grid_constant__ Launch launch,
-                       unsigned warps) {
-  using Bits = typename Format::Bits;
-  __shared__ Shared shared;
-  const int warp = threadIdx.x / 32;
-  const int lane = threadIdx.x % 32;
-  const unsigned first_tile = blockIdx.x * kWarps + warp;
-  const auto tile_class = static_cast<int>(first_tile % kClasses);
-  double* column = &shared.rows[warp][lane];
+struct StridedWork {
+  static constexpr int count = 1;
+  Share shares[1];
+  Layout layout;
 
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) column[i * kRowPitch] = 0;
-  if (threadIdx.x < kBuckets) shared.mask_sketch[threadIdx.x] = 0;
-  if (lane < kTotalFields) fields(shared.totals[warp])[lane] = 0;
-  if (lane == 0) shared.rotations[warp] = rotation(tile_class);
+  [[nodiscard]] __device__ StridedWalk<Format> walk(int /*number*/, unsigned block) const {
+    return {{block, shares[0].warps}, layout};
+  }
+};
+
+template <typename Format, int kRows>
+struct CrosswiseWork {
+  static constexpr int count = 1;
+  Share shares[1];
+  Crosswise plan;
+
+  [[nodiscard]] __device__ CrosswiseWalk<Format, kRows> walk(int /*number*/, unsigned block) const {
+    return {plan, block};
+  }
+};
+
+template <typename Work>
+__device__ __forceinline__ unsigned first_block(const Work& work, int number) {
+  return number == 0 ? 0 : work.shares[number - 1].end_block;
+}
+
+template <typename Work>
+__device__ __forceinline__ int tensor_of(const Work& work, unsigned block) {
+  if constexpr (sizeof(work.shares) == sizeof(Share)) return 0;
+  int low = 0;
+  for (int high = work.count - 1; low < high;) {
+    const int middle = (low + high) / 2;
+    if (block < work.shares[middle].end_block) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+// It stands apart so that its many registers are not the kernel's.
+template <typename Format, typename Work>
+__device__ __noinline__ void read_carefully(const Work& work, int number, unsigned block,
+                                            const Ring& ring, std::uint32_t place) {
+  __shared__ Sums shared;
+  clear(shared);
   __syncthreads();
-  // The grid's last warp never has a tile.
-  if (blockIdx.x == gridDim.x - 1 && threadIdx.x == kThreads - 1) shared.entry = open_entry(launch);
+  const auto walk = work.walk(number, block);
+#pragma unroll 1
+  for (int sketch = 0; sketch < walk.kSketches; ++sketch) {
+    CarefulSums<Format> sums;
+    walk.visit(sketch, [&sums](const auto& chunk, std::uint64_t index, int count) {
+      sums.add(chunk, index, count);
+    });
+    sums.add_to(shared, Buckets(walk.residue(sketch)));
+  }
+  __syncthreads();
+  add_sums(shared, {ring, place});
+}
 
-  Careful careful;
-  Accumulator<Format> sums{careful};
-  if (first_tile < warps) {
-    const std::uint64_t stride = std::uint64_t{warps} * kChunksPerTile;
-    const std::uint64_t whole = layout.count / kChunk;
-    const auto* data = static_cast<const Bits*>(layout.data);
-    std::uint64_t index = std::uint64_t{first_tile} * kChunksPerTile + lane;
-    if constexpr (std::is_same_v<typename Format::Value, float>) {
-      if (layout.dense() && is_aligned(data) && whole < INT32_MAX) {
-        index = sums.add_run(data, index, stride, whole, column);
+template <typename Format, typename Work>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    fingerprint_kernel(const __grid_constant__ Launch launch, const __grid_constant__ Work work) {
+  if (blockIdx.x == 0) {
+    if (threadIdx.x >= 32) return;
+    open_entries(
+        launch, work.count, [&work](int number) { return work.shares[number].ticket; },
+        [&work](int number) { return work.shares[number].end_block - first_block(work, number); });
+    return;
+  }
+  __shared__ PlainBlock plain;
+  __shared__ std::uint32_t place;
+  const int number = tensor_of(work, blockIdx.x - 1);
+  const unsigned block = blockIdx.x - 1 - first_block(work, number);
+  const bool finds_place = threadIdx.x == kThreads - 1;
+
+  bool is_plain = false;
+  Counter claim = 0;
+  if constexpr (std::is_same_v<typename Format::Value, float>) {
+    const auto walk = work.walk(number, block);
+    PlainSums<Format, decltype(walk)::kSketches> sums;
+    is_plain = walk.read(sums);
+    if (finds_place) claim = peek_at_claim(launch);  // Early, so that the next lines hide the wait.
+    is_plain = sums.join_warp() && is_plain;
+    plain.take(sums, walk);
+  }
+  if (finds_place) {
+    while (claim == 0) claim = peek_at_claim(launch);
+    place = place_of(launch.ring, claim, number);
+  }
+  is_plain = __syncthreads_and(is_plain ? 1 : 0) != 0;
+  if (is_plain) end_reading();
+  if (place != kNoRoom) {
+    if (is_plain) {
+      plain.add_to({launch.ring, place});
+    } else {
+      read_carefully<Format>(work, number, block, launch.ring, place);
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) commit(launch.ring, place);
+  }
+  if (finds_place) acknowledge_claim(launch);
+}
+
+// How many tiles a warp should take, in a launch that reads this many.
+std::uint64_t depth_for(std::uint64_t tiles, DType dtype, int multiprocessors) {
+  const std::uint64_t wave = std::max(1, multiprocessors * kWarps / kClasses) * kClasses;
+  // Each block adds a whole sketch to the entry, so a second on each multiprocessor must earn that.
+  if (tiles <= 4 * wave) return std::max<std::uint64_t>(divide_up(tiles, wave), 1);
+  const std::uint64_t full = wave * kBlocksPerMultiprocessor;
+  // Short scalars leave floats more digits for their sums.
+  const int most = info(dtype).size <= 2 ? 2 * kMostChunks : kMostChunks;
+  return divide_up(tiles, full * divide_up(tiles, full * most));
+}
+
+std::uint64_t tiles_of(const Target& target) {
+  return divide_up(target.layout.count, kBuckets);
+}
+
+void share_by_tiles(std::span<const Target> targets, int multiprocessors, Share* shares) {
+  std::uint64_t all = 0;
+  for (const Target& target : targets) all += tiles_of(target);
+  const std::uint64_t depth = depth_for(all, targets[0].dtype, multiprocessors);
+  unsigned blocks = 0;
+  for (const Target& target : targets) {
+    const std::uint64_t tiles = tiles_of(target);
+    const std::uint64_t warps = std::min(tiles, divide_up(tiles, kClasses * depth) * kClasses);
+    blocks += divide_up(warps, kWarps);
+    *shares++ = {target.ticket, blocks, static_cast<unsigned>(warps),
+                 static_cast<unsigned>(warps > 0 ? divide_up(tiles, warps) : 0)};
+  }
+}
+
+template <typename Format, typename Chunks, int kMost>
+VectorWork<Format, Chunks, kMost> vector_work(std::span<const Target> targets,
+                                              int multiprocessors) {
+  VectorWork<Format, Chunks, kMost> work{static_cast<int>(targets.size())};
+  share_by_tiles(targets, multiprocessors, work.shares);
+  for (int i = 0; i < work.count; ++i) work.tensors[i] = Chunks::of(targets[i].layout);
+  return work;
+}
+
+template <typename Format, int kRows>
+CrosswiseWork<Format, kRows> crosswise_work(const Target& target) {
+  const Layout& layout = target.layout;
+  const auto groups = static_cast<unsigned>(divide_up(layout.sizes[1], 32 * kRows));
+  const auto laps = static_cast<unsigned>(divide_up(layout.sizes[0], kResidues * kChunk));
+  const auto all_groups =
+      static_cast<unsigned>(layout.dims == 3 ? layout.sizes[2] * groups : groups);
+  const std::uint64_t stops = all_groups * divide_up(layout.sizes[0], kChunk);
+  // Half as many as may be, since they do not fall evenly.
+  const std::uint64_t stretches = divide_up(stops, kResidues * kMostChunks / 2);
+  const auto warps = static_cast<unsigned>(stretches * kResidues);
+  return {{{target.ticket, warps / kWarps, warps}},
+          {layout, groups, laps, Divisor(groups), Divisor(laps), all_groups * laps,
+           static_cast<unsigned>(divide_up(all_groups * laps, stretches))}};
+}
+
+// Only the types that models train in have kernels for special layouts, which are slow to compile.
+template <typename Format>
+constexpr bool kIsCommon =
+    std::is_same_v<Format, format::Native<float>> || std::is_same_v<Format, format::BFloat16> ||
+    std::is_same_v<Format, format::Float16>;
+
+bool is_dense(const Target& target) {
+  const Layout& layout = target.layout;
+  return with_format(target.dtype, [&layout]<typename Format>(Format) {
+    return kIsCommon<Format> && Dense::suit<typename Format::Bits>(layout);
+  });
+}
+
+// A small tensor is quicker by tiles: a crosswise grid has a warp for each residue.
+bool suits_crosswise(const Layout& layout) {
+  if (layout.dims < 2 || layout.dims > 3 || layout.strides[1] != 1) return false;
+  const bool has_few_broken_chunks = layout.sizes[0] % kChunk == 0 || layout.sizes[0] >= 256;
+  const bool has_whole_planes = layout.dims == 2 || layout.sizes[0] * layout.sizes[1] % kChunk == 0;
+  return layout.sizes[0] >= 32 && layout.sizes[1] >= 16 && layout.strides[0] > 1 &&
+         has_whole_planes && has_few_broken_chunks && layout.count >= (1U << 21U) &&
+         std::max(reach(layout), layout.count) < INT32_MAX;
+}
+
+bool has_paired_rows(const Layout& layout) {
+  return reinterpret_cast<std::uintptr_t>(layout.data) % 4 == 0 && layout.sizes[0] % kChunk == 0 &&
+         layout.sizes[1] >= 48 &&
+         (layout.sizes[1] | layout.strides[0] | layout.strides[2]) % 2 == 0;
+}
+
+// Calls `use` with the description of the kernel that reads the targets.
+template <typename Use>
+void with_kernel(std::span<const Target> targets, Launch launch, int multiprocessors, Use use) {
+  with_format(targets[0].dtype, [&]<typename Format>(Format) {
+    const auto use_work = [&]<typename Work>(Work work) {
+      static_assert(sizeof launch + sizeof work <= 4096);
+      std::array<void*, 2> arguments{&launch, &work};
+      use(cudaKernelNodeParams{.func = reinterpret_cast<void*>(fingerprint_kernel<Format, Work>),
+                               .gridDim = work.shares[work.count - 1].end_block + 1,
+                               .blockDim = kThreads,
+                               .kernelParams = arguments.data()});
+    };
+    if constexpr (kIsCommon<Format>) {
+      if (targets.size() > 1) {
+        return use_work(vector_work<Format, Dense, kMostTargets>(targets, multiprocessors));
+      }
+      if (is_dense(targets[0]))
+        return use_work(vector_work<Format, Dense, 1>(targets, multiprocessors));
+      if (InRuns::suit<typename Format::Bits>(targets[0].layout)) {
+        return use_work(vector_work<Format, InRuns, 1>(targets, multiprocessors));
+      }
+      if (suits_crosswise(targets[0].layout)) {
+        if constexpr (sizeof(typename Format::Bits) == 2) {
+          if (has_paired_rows(targets[0].layout))
+            return use_work(crosswise_work<Format, 2>(targets[0]));
+        }
+        return use_work(crosswise_work<Format, 1>(targets[0]));
       }
     }
-    for (int tiles = 1; index * kChunk < layout.count; index += stride, ++tiles) {
-      const int count = index < whole ? kChunk : static_cast<int>(layout.count % kChunk);
-      sums.add(load_any<Bits>(layout, index * kChunk, count), index, count);
-      if (tiles % kTilesPerFlush == 0) sums.flush(column);
-    }
-    sums.flush(column);
-
-    const Counter hash = warp_sum<Counter>(sums.hash);
-    const double squares = warp_sum(sums.squares);
-    const float largest = warp_max(sums.largest);
-    if (lane == 0) {
-      shared.totals[warp].counts[Totals::kHash] = hash;
-      shared.totals[warp].squares[Totals::kMedium] = squares;
-      shared.totals[warp].largest = largest;
-    }
-    if (__any_sync(kAllLanes, sums.is_careful)) {
-      merge_careful(careful, sums.is_careful, tile_class, shared);
-    }
-    const std::uint32_t signs = class_signs(tile_class, lane);
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      if (((signs >> i) & 1U) != 0) column[i * kRowPitch] = -column[i * kRowPitch];
-    }
-  }
-  __syncthreads();
-  publish(shared, launch);
+    StridedWork<Format> work{.layout = targets[0].layout};
+    share_by_tiles(targets, multiprocessors, work.shares);
+    use_work(work);
+  });
 }
 
 }  // namespace
 
-void launch_fingerprint(const View& view, const Launch& launch, int multiprocessors,
-                        cudaStream_t stream) {
-  const Layout layout = scalar_layout(view);
-  const std::uint64_t tiles = (layout.count + kBuckets - 1) / kBuckets;
-  const int resident = multiprocessors * kBlocksPerMultiprocessor * kWarps - 1;
-  const std::uint64_t most = std::max(1, resident / kClasses) * kClasses;
-  const auto warps = static_cast<unsigned>(std::min(tiles, most));
-  const unsigned blocks = warps / kWarps + 1;
-  with_format(view.dtype, [&]<typename Format>(Format) {
-    fingerprint_kernel<Format><<<blocks, kThreads, 0, stream>>>(layout, launch, warps);
+bool can_share_kernel(const Target& first, const Target& second) {
+  return first.dtype == second.dtype && is_dense(first) && is_dense(second);
+}
+
+void launch_fingerprints(std::span<const Target> targets, const Launch& launch, int multiprocessors,
+                         cudaStream_t stream) {
+  with_kernel(targets, launch, multiprocessors, [stream](const cudaKernelNodeParams& kernel) {
+    check(cudaLaunchKernel(kernel.func, kernel.gridDim, kernel.blockDim, kernel.kernelParams, 0,
+                           stream),
+          "launch the fingerprint kernel");
   });
-  check(cudaGetLastError(), "launch the fingerprint kernel");
+}
+
+void retarget(cudaGraphNode_t node, std::span<const Target> targets, const Launch& launch,
+              int multiprocessors) {
+  with_kernel(targets, launch, multiprocessors, [node](const cudaKernelNodeParams& kernel) {
+    check(cudaGraphKernelNodeSetParams(node, &kernel), "add a tensor to a probe's kernel");
+  });
 }
 
 }  // namespace gradaudit::cuda

@@ -59,8 +59,8 @@ void describe_kernel(cudaGraphNode_t handle, GraphNode& node) {
       node.name.find("::fingerprint_kernel<") != std::string::npos &&
       launch.kernelParams != nullptr) {
     Launch ours{};
-    std::memcpy(&ours, launch.kernelParams[1], sizeof ours);
-    node.probe = label_of(ours.scratch);
+    std::memcpy(&ours, launch.kernelParams[0], sizeof ours);
+    node.probes = labels_of(ours.scratch);
   }
 }
 

@@ -13,7 +13,7 @@
 namespace gradaudit::cuda {
 namespace {
 
-constexpr std::size_t kZeroedBlock = std::size_t{1} << 20;
+constexpr std::size_t kZeroedBlock = std::size_t{1} << 18;
 constexpr std::size_t kAlignment = 256;
 
 std::atomic<std::size_t> held_bytes = 0;
@@ -21,7 +21,7 @@ std::atomic<std::size_t> held_bytes = 0;
 struct Ledger {
   std::mutex guard;
   std::vector<Arena::Holdings> holdings;
-  std::map<const void*, Site> labels;  // Of arenas that are not retired.
+  std::map<const void*, std::vector<Site>> labels;  // Of arenas that are not retired.
 };
 
 // Never destroyed: CUDA's own thread may release a graph while the process exits.
@@ -85,14 +85,14 @@ void* Arena::allocate_zeroed(std::size_t bytes) {
 
 void Arena::label(const void* address, const Site& site) {
   const std::scoped_lock lock(ledger().guard);
-  ledger().labels[address] = site;
+  ledger().labels[address].push_back(site);
   holdings_.labelled.push_back(address);
 }
 
-std::optional<Site> label_of(const void* address) {
+std::vector<Site> labels_of(const void* address) {
   const std::scoped_lock lock(ledger().guard);
   const auto found = ledger().labels.find(address);
-  return found == ledger().labels.end() ? std::nullopt : std::optional(found->second);
+  return found == ledger().labels.end() ? std::vector<Site>() : found->second;
 }
 
 void free_retired() {

@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "src/site.h"
@@ -43,7 +42,10 @@ class Arena {
   void* allocate(std::size_t bytes);
   void* allocate_zeroed(std::size_t bytes);
 
-  // Says which probe some of this memory serves, for `label_of`.
+  // For the arena's own work. It never waits for another stream.
+  [[nodiscard]] cudaStream_t stream() const { return holdings_.stream; }
+
+  // Adds a probe that some of this memory serves, for `labels_of`.
   void label(const void* address, const Site& site);
 
   struct Holdings {
@@ -60,7 +62,7 @@ class Arena {
   std::size_t spare_bytes_ = 0;
 };
 
-std::optional<Site> label_of(const void* address);
+std::vector<Site> labels_of(const void* address);
 
 // Keeps `owned` alive for as long as `graph`, or any executable made from it, exists.
 void tie_to_graph(std::shared_ptr<void> owned, cudaGraph_t graph);

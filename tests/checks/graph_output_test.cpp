@@ -11,7 +11,7 @@ namespace {
 using ::testing::HasSubstr;
 
 GraphNode probe(std::string name, Kind kind) {
-  return {.type = "kernel", .probe = Site{std::move(name), kind}};
+  return {.type = "kernel", .probes = {{std::move(name), kind}}};
 }
 
 GraphNode kernel(std::string name) {
@@ -28,10 +28,24 @@ TEST(GraphMap, NodesBelongToTheModuleAndPhaseThatProbesShow) {
   attribute_nodes(map);
   std::vector<std::string> places;
   for (const GraphNode& node : map.nodes) {
-    if (!node.probe) places.push_back(node.module + " " + node.phase);
+    if (node.probes.empty()) places.push_back(node.module + " " + node.phase);
   }
   EXPECT_THAT(places, ::testing::ElementsAre("block forward", "block.fc forward", "block forward",
                                              "block.fc backward", " update"));
+}
+
+TEST(GraphMap, AKernelOfSeveralProbesCountsForEach) {
+  const Site input{"second", Kind::Input};
+  GraphMap map{.nodes = {kernel("gemm"),
+                         {.type = "kernel", .probes = {{"first", Kind::Value}, input}},
+                         kernel("tanh")}};
+  attribute_nodes(map);
+  EXPECT_EQ(map.nodes[0].module, "first");
+  EXPECT_EQ(map.nodes[2].module, "second");
+  EXPECT_THAT(to_dot(map, input), HasSubstr(R"(FIRST DIVERGENCE\nsecond (input)\nand 1 more)"));
+  const Json node = Json::parse(to_json(map, std::nullopt))["nodes"][1];
+  EXPECT_EQ(node["site"], "first");
+  EXPECT_EQ(node["probes"].dump(), R"([["first","value"],["second","input"]])");
 }
 
 TEST(GraphMap, DotKeepsNamesAsTextAndMarksTheDivergence) {

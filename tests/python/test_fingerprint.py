@@ -131,6 +131,28 @@ def test_a_large_tensor(dtype, device):
     assert seen.hash == observe(tensor.cpu(), keep="fingerprint").hash
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((2048, 1100), (0, 1)),
+        ((2051, 1029), (1, 0)),
+        ((12, 56, 56, 64), (0, 3, 1, 2)),
+        ((40, 7, 7, 1200), (0, 3, 1, 2)),
+        ((3, 1000, 12, 64), (0, 2, 1, 3)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("scale", [1, 1e-25])
+def test_large_tensors_in_the_layouts_of_real_models(shape, order, dtype, scale, device):
+    tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * scale
+    tensor.view(-1)[::1001] = -0.0
+    tensor = tensor.to(device, dtype).permute(order)
+    seen = observe(tensor, keep="fingerprint")
+    assert_matches_reference(seen, as_float64(tensor))
+    assert seen.hash == observe(tensor.cpu().contiguous(), keep="fingerprint").hash
+
+
 def test_over_two_to_the_32_elements(device):
     # Windows of a small storage: only the last one reaches the numbers at its end.
     rows, width = 2**12 + 2, 2**20

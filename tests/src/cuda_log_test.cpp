@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "src/cuda/ring.h"
 #include "src/cuda/runtime.h"
 #include "src/log.h"
 #include "tests/records.h"
@@ -44,13 +45,15 @@ class CudaLog : public ::testing::Test {
     return {data, cudaFree};
   }
 
-  static void append(Log& log, const char* name, const View& view, cudaStream_t on) {
+  static void append(Log& log, const char* name, const View& view, cudaStream_t on,
+                     bool keep_values = true, bool may_wait = false) {
     log.append({.site = {name, Kind::Value},
                 .view = view,
                 .device = 0,
                 .stream = on,
                 .origin = {.capture = cuda::capture_id(0, on)},
-                .keep_values = true});
+                .keep_values = keep_values,
+                .may_wait = may_wait});
   }
 
   Reading read(Log& log) {
@@ -64,12 +67,14 @@ class CudaLog : public ::testing::Test {
     ok(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
     body();
     ok(cudaStreamEndCapture(stream, &graph));
+    ok(cudaGraphGetNodes(graph, nullptr, &captured_nodes));
     ok(cudaGraphInstantiate(&executable, graph, 0));
     ok(cudaGraphDestroy(graph));
     return {executable, cudaGraphExecDestroy};
   }
 
   cudaStream_t stream = nullptr;
+  std::size_t captured_nodes = 0;
 };
 
 void expect_alike(const Fingerprint& got, const Fingerprint& expected) {
@@ -132,6 +137,133 @@ TEST_F(CudaLog, AgreesWithTheCpuWhenEveryWarpHasSeveralTiles) {
   Log log;
   append(log, "x", {device.get(), DType::Float32, Shape{std::ssize(values)}, Shape{1}}, stream);
   expect_alike(read(log).records.at(0).fingerprint, fingerprint(values));
+}
+
+TEST_F(CudaLog, AgreesWithTheCpuOnLargeTensorsWhoseRowsAreNeighbours) {
+  const std::vector<std::pair<Shape, Shape>> layouts = {
+      {{1030, 2056}, {1, 1030}},              // Transposed, with a short last group of rows.
+      {{2051, 1029}, {1, 2052}},              // Rows that start within chunks, and a short last.
+      {{17, 140'001}, {1, 17}},               // Rows of several laps.
+      {{16'000, 263}, {1, 16'000}},           // Rows that crowd a few residues.
+      {{230, 48, 196}, {48L * 196, 1, 48}}};  // Channels-last.
+  Floats values = normal(4'300'000, 4);
+  Log log;
+  for (const float odd_one : {-0.0F, -1e9F}) {
+    values[1'000'001] = odd_one;
+    const auto device = upload(values);
+    for (const auto& [shape, strides] : layouts) {
+      SCOPED_TRACE(::testing::PrintToString(shape));
+      append(log, "x", {device.get(), DType::Float32, shape, strides}, stream, false);
+      expect_alike(read(log).records.at(0).fingerprint,
+                   cpu::fingerprint({values.data(), DType::Float32, shape, strides}));
+    }
+  }
+}
+
+class CudaNeighbours : public CudaLog {
+ protected:
+  static constexpr int kTensors = 130;  // More than one kernel takes.
+
+  void SetUp() override {
+    CudaLog::SetUp();
+    if (stream != nullptr) device = upload(values);
+  }
+
+  // Of many sizes, some of them empty. Each has a twin, which is the same memory.
+  static View view(const void* data, int number, Shape& shape) {
+    static const Shape strides{1};
+    const std::int64_t tensor = number / 2;
+    shape = {tensor % 7 * tensor * 97};
+    return {static_cast<const float*>(data) + 4 * tensor, DType::Float32, shape, strides};
+  }
+
+  void append_all(Log& log) {
+    Shape shape;
+    for (int i = 0; i < 2 * kTensors; ++i) {
+      append(log, "x", view(device.get(), i, shape), stream, false, true);
+    }
+    log.flush();
+  }
+
+  void expect_all(const Reading& reading) const {
+    ASSERT_EQ(reading.records.size(), 2 * kTensors);
+    Shape shape;
+    for (int i = 0; i < 2 * kTensors; ++i) {
+      EXPECT_EQ(reading.records[i].order, i);
+      expect_alike(reading.records[i].fingerprint, cpu::fingerprint(view(values.data(), i, shape)));
+    }
+  }
+
+  Floats values = normal(80'000, 5);
+  std::shared_ptr<void> device;
+};
+
+TEST_F(CudaNeighbours, ShareKernelsAndEntriesInAGraph) {
+  Log log({.records = kTensors + 3});
+  const auto graph = capture([&] { append_all(log); });
+  EXPECT_EQ(captured_nodes, 2);
+  for (int replay = 0; replay < 3; ++replay) {
+    ok(cudaGraphLaunch(graph.get(), stream));
+    expect_all(read(log));
+  }
+}
+
+TEST_F(CudaNeighbours, ReadingsMayBeCollectedLater) {
+  Log log({.records = 3 * kTensors});
+  const auto on_stream = [this](int /*device*/) { return stream; };
+  append_all(log);
+  EXPECT_TRUE(log.cut(on_stream));
+  append_all(log);
+  EXPECT_FALSE(log.cut(on_stream));
+  expect_all(log.collect());
+  expect_all(log.collect());
+}
+
+TEST_F(CudaNeighbours, AKernelThatOnlyPartlyFitsCountsWhatItLost) {
+  Log log({.records = 100});
+  append_all(log);
+  const Reading reading = read(log);
+  EXPECT_EQ(reading.records.size(), 200);
+  EXPECT_EQ(reading.lost, kTensors - 100);
+}
+
+TEST_F(CudaLog, MemoryIsReadAgainAfterAnyWork) {
+  const auto device = upload(Floats{3, 4});
+  Log log;
+  const auto graph = capture([&] {
+    append(log, "x", {device.get(), DType::Float32, Shape{2}, Shape{1}}, stream, false);
+    ok(cudaMemsetAsync(device.get(), 0, sizeof(float), stream));
+    append(log, "x", {device.get(), DType::Float32, Shape{2}, Shape{1}}, stream, false);
+  });
+  ok(cudaGraphLaunch(graph.get(), stream));
+  const Reading reading = read(log);
+  EXPECT_EQ(reading.records.at(0).fingerprint.norm, 5);
+  EXPECT_EQ(reading.records.at(1).fingerprint.norm, 4);
+}
+
+TEST_F(CudaLog, TheNextKernelCannotOverwriteWhatAProbeIsStillReading) {
+  constexpr std::int64_t kCount = 3'000'000;
+  Floats masked = normal(kCount, 7);
+  masked[5] = -1e9F;  // Its block reads twice.
+  const std::array values{normal(kCount, 6), masked};
+  const std::array sources{upload(values[0]), upload(values[1])};
+  const auto buffer = upload(Floats(kCount));
+  const Shape shape{kCount};
+  const Shape strides{1};
+  Log log;
+  const auto graph = capture([&] {
+    for (int i = 0; i < 4; ++i) {
+      const cuda::Launch into{.values = static_cast<std::byte*>(buffer.get())};
+      cuda::launch_copy({sources.at(i % 2).get(), DType::Float32, shape, strides}, into, 100,
+                        stream);
+      append(log, "x", {buffer.get(), DType::Float32, shape, strides}, stream, false);
+    }
+  });
+  for (int replay = 0; replay < 2; ++replay) ok(cudaGraphLaunch(graph.get(), stream));
+  const Reading reading = read(log);
+  ASSERT_EQ(reading.records.size(), 8);
+  for (int i = 0; i < 8; ++i)
+    expect_alike(reading.records[i].fingerprint, fingerprint(values.at(i % 2)));
 }
 
 TEST_F(CudaLog, KeepsEveryReplayOfForkedStreamsInTheOrderOfEnqueueing) {

@@ -1,7 +1,7 @@
 """Captures functions into CUDA graphs."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,11 +9,17 @@ import torch
 from gradaudit._backends.graphed import Graph, GraphBackend
 
 
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """For all warm-ups and captures: an autograd node from another stream ends a capture. Runs
+    share it, because cuBLAS keeps tens of MiB for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 class CudaGraphBackend(GraphBackend):
-    @cached_property
+    @property
     def _stream(self) -> torch.cuda.Stream:
-        """For all warm-ups and captures: an autograd node from another stream ends a capture."""
-        return torch.cuda.Stream(self.device)
+        return _side_stream(self.device)
 
     def warm_up(self, call: Callable[[], Any]) -> Any:
         current = torch.cuda.current_stream(self.device)

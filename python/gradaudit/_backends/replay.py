@@ -32,7 +32,7 @@ class ReplayBackend(GraphBackend):
             syncs = stack.enter_context(host_syncs.refusing(self.device))
             stack.enter_context(_Recording(graph, syncs))
             stack.enter_context(self.graphs.emulated_capture(graph))
-            self.graphs.replaying(graph)
+            self.graphs.emulated_replay(graph)
             return graph, call()
 
     def limits(self) -> list[str]:
@@ -86,7 +86,7 @@ class _EmulatedGraph:
             self._graphs.emulating = False
 
     def replay(self) -> None:
-        self._graphs.replaying(self)
+        self._graphs.emulated_replay(self)
         if any(storage.nbytes() < size for storage, size in self._extents.values()):
             raise NotCapturableError(
                 "a storage that the graph uses has been resized, so it cannot be replayed",

@@ -44,6 +44,7 @@ class TapeRecorder(GraphListener):
     ) -> None:
         self._first_step = plan.tape_from
         self._device = device
+        self._on_gpu = device.type == "cuda"
         self._graphs = graphs
         self._watcher = watcher
         self._steps = steps
@@ -96,8 +97,8 @@ class TapeRecorder(GraphListener):
         for storage in list(graph.borrowed):
             if self._storages[storage].is_alive_at(0, 0):
                 del graph.borrowed[storage]
-        self._taper.end_graph(graph.index, self._bindings())
         if self._first_step is not None:
+            self._taper.end_graph(graph.index, self._bindings())
             for name, tensor in self._watcher.bound_tensors():
                 if name.endswith(".grad"):
                     self._await_release(tensor)
@@ -110,6 +111,11 @@ class TapeRecorder(GraphListener):
         if self._in_window():
             now = self._bindings()
             self._taper.note_replay(graph.index, self._when(), graph.replays, now, self._stream())
+
+    def launched(self, number: int) -> None:
+        graph = self._taped.get(number)
+        if graph is None:
+            return
         held = self._graphs.references_held()
         for storage, (address, op) in list(graph.borrowed.items()):
             if not self._storages[storage].is_alive_at(address, held[storage]):
@@ -123,7 +129,7 @@ class TapeRecorder(GraphListener):
         return self._first_step is not None and self._steps.upcoming() >= self._first_step
 
     def _stream(self) -> int:
-        return core.current_stream(self._device.index) if self._device.type == "cuda" else 0
+        return core.current_stream(self._device.index) if self._on_gpu else 0
 
     def _storage_id(self, tensor: torch.Tensor) -> int | None:
         storage = _torch.storage_id(tensor)
@@ -155,6 +161,8 @@ class TapeRecorder(GraphListener):
         if call.namespace == "profiler" or (is_probe and not (ours and detailed)):
             return call.run()
         is_view = call.op.is_view and call.name != "lift_fresh"
+        if is_view and not detailed:  # Without a diagnosis, only what launches kernels matters.
+            return call.run()
         reads = call.reads()[:1] if is_probe else call.reads()
         inputs = self._uses(reads, detailed and not is_view)
         result = call.run()
@@ -164,7 +172,7 @@ class TapeRecorder(GraphListener):
         listed = isinstance(result, list)
         made: list[Operand] = [("", i if listed else -1, t) for i, t in enumerate(results)]
         written = call.writes()
-        op = core.Op(f"{call.namespace}.{call.name}", str(call.op))
+        op = core.Op(f"{call.namespace}.{call.name}", _torch.overload_name(call.op))
         op.is_view = bool(results) and not any(is_new) and not written
         if not op.is_view:
             made = [operand for operand, new in zip(made, is_new, strict=True) if new]
@@ -173,7 +181,7 @@ class TapeRecorder(GraphListener):
             made + written, detailed and not op.is_view and not call.is_allocation
         )
         op.settings = [] if is_probe else settings_of(call)
-        op.is_random = torch.Tag.nondeterministic_seeded in call.op.tags
+        op.is_random = _torch.draws_random_numbers(call.op)
         op.stream = self._stream()
         place = self._lines.of_current_op()
         op.source, op.origin = place.source, place.origin
@@ -192,10 +200,13 @@ class TapeRecorder(GraphListener):
         self, op: core.Op, graph: _Graph, used: list[torch.Tensor], made: list[torch.Tensor]
     ) -> None:
         op.graph = graph.index
+        if op.is_view:
+            self._taper.add_op(op)
+            return
         on_device = any(map(self._is_on_device, used + made))
-        op.escaped = not op.is_view and not (on_device and self._graphs.is_stream_captured())
+        op.escaped = not (on_device and self._graphs.is_stream_captured())
         index = self._taper.add_op(op)
-        if op.escaped or op.is_view:
+        if op.escaped:
             return
         self._graph_memory.update(filter(None, map(self._storage_id, made)))
         for tensor in used:
@@ -208,7 +219,7 @@ class TapeRecorder(GraphListener):
                 graph.borrowed[storage] = memory.data_ptr(), index
 
     def _is_on_device(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self._device.type
+        return tensor.is_cuda if self._on_gpu else tensor.is_cpu
 
     def _uses(self, operands: list[Operand], fingerprint: bool) -> list[core.Use]:
         uses = []

@@ -16,7 +16,7 @@ _TOLIST = torch.Tensor.tolist  # The replay backend refuses the method while it 
 
 def settings_of(call: Call) -> list[core.Setting]:
     found = []
-    for parameter, value in call.arguments():
+    for parameter, value in call.arguments:
         if call.name == "lift_fresh" and value.is_cpu and 0 < value.numel() <= _MOST_CONSTANTS:
             found.append(
                 _setting("data", np.ravel(_TOLIST(value)).tolist())

@@ -1,5 +1,6 @@
 """Sends tensors to the audit's recorder, from eager code and from code that Dynamo traces."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -53,6 +54,7 @@ class Sites:
     def __init__(self, tracer: core.Tracer, *, bare: bool) -> None:
         self._tracer = tracer
         self._leaves = LeafHooks(_RECORDER)
+        self._gathered = core.Gathering()
         self._closed = False
         self.probed_names: set[str] = set()
         # False in a bare run, and in hooks that could not be removed when their run ended.
@@ -60,7 +62,7 @@ class Sites:
         _current.append(self)
 
     def selects(self, name: str, kind: int) -> bool:
-        return not self._closed and self._tracer.selects(name, core.Kind(kind))
+        return not self._closed and self._tracer.selects(name, kind)
 
     def observe(
         self, tensor: torch.Tensor, name: str, kind: int, unless: torch.Tensor | None = None
@@ -70,6 +72,15 @@ class Sites:
                 torch.ops.gradaudit.observe.default(tensor, name, kind, _RECORDER, unless)
         elif self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
             core.observe(_torch.local_part(tensor), name, core.Kind(kind), _RECORDER, unless)
+
+    def gather(self, named: Iterable[tuple[str, torch.Tensor]], kind: int) -> None:
+        """Holds the tensors for `observe_gathered`, which reads them all with few kernels."""
+        for name, tensor in named:
+            if self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
+                self._gathered.add(_torch.local_part(tensor), name, kind)
+
+    def observe_gathered(self) -> None:
+        self._gathered.observe(_RECORDER)
 
     def observe_all(self, value: Any, name: str, kind: int) -> None:
         for site, tensor in _tree.named_tensors(value, name):
@@ -101,5 +112,6 @@ class Sites:
     def close(self) -> None:
         self._closed = True
         self.probing = False
+        self._gathered = core.Gathering()
         self._leaves.remove()
         _current.remove(self)

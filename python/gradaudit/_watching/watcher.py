@@ -15,6 +15,7 @@ from gradaudit._watching.gradients import Gradients
 from gradaudit._watching.modules import wrap_forward
 from gradaudit._watching.shards import Shards
 from gradaudit._watching.sites import Kind, Sites
+from gradaudit._watching.snapshot import Snapshot
 from gradaudit._watching.updates import Updates, parameters_of
 
 Named = Iterator[tuple[str, torch.Tensor]]
@@ -39,6 +40,7 @@ class Watcher:
         self._leaf_names: Any = WeakIdKeyDictionary()
         self._updates = Updates(sites, self.gradients, self._leaf_names.get)
         self._unnamed_tensors = 0
+        self._hooked: Snapshot | None = None
         self.names: set[str] = set()
 
     @property
@@ -81,12 +83,22 @@ class Watcher:
                 f"lists or dicts of them; got {type(thing).__name__}"
             )
         self._roots.append(thing)
+        self._hooked = None
 
     def refresh(self, *, with_unnamed: bool) -> None:
         """Hooks the parameters that exist now, which may have been replaced or created lazily.
 
         An optimizer's other parameters get their names last, since their module may yet be watched.
         """
+        self._updates.refresh()
+        tensors = list(self._tensors.values())
+        for _, _, module in self._modules.values():
+            tensors += _torch.own_parameters(module)
+        for _, optimizer in self._optimizers if with_unnamed else ():
+            tensors += parameters_of(optimizer)
+        if self._hooked and self._hooked.shows(tensors):
+            return
+        self._hooked = Snapshot(tensors)
         for name, leaf in self._leaves(with_unnamed=with_unnamed):
             self._leaf_names[leaf] = name
             self.names.add(name)
@@ -96,16 +108,9 @@ class Watcher:
                 self.gradients.hook(leaf, name)
         for _, _, module in self._modules.values():
             self.shards.follow_stand_ins(module, self._leaf_names)
-        self._updates.refresh()
 
     def parameters(self) -> Named:
         return self._leaves(with_unnamed=True)
-
-    def observe_surviving_grads(self) -> None:
-        for name, leaf in self._leaves(with_unnamed=True):
-            gradient = None if torch.nn.parameter.is_lazy(leaf) else self.gradients.of(leaf)
-            if gradient is not None:
-                self._sites.observe(gradient, name, Kind.SURVIVING_GRAD)
 
     def note_batch_norms(self) -> None:
         modules = self._modules.values()
@@ -113,13 +118,16 @@ class Watcher:
             n for n, _, module in modules if _torch.uses_batch_statistics(module)
         )
 
-    def observe_state(self) -> None:
+    def observe_state(self, wait: Callable[[], None], *, with_grads: bool) -> None:
+        """Calls `wait` before it reads anything, and as late as it can: the GPU may be busy yet."""
+        leaves = list(self._leaves(with_unnamed=True))
+        if with_grads:
+            self._sites.gather(self._surviving_grads(leaves), Kind.SURVIVING_GRAD)
         seen: set[str] = set()
-        for name, tensor in self._state():
-            if name in seen:
-                raise _collision(name)
-            seen.add(name)
-            self._sites.observe(tensor, name, Kind.STATE)
+        self._sites.gather(_without_collisions(self._state(leaves), seen), Kind.STATE)
+        wait()
+        self._sites.gather(_without_collisions(self._state_dicts(), seen), Kind.STATE)
+        self._sites.observe_gathered()
 
     def bound_tensors(self) -> Named:
         """Every name through which a loop reaches a tensor, and could point at another."""
@@ -193,8 +201,13 @@ class Watcher:
                 found += [(f"{owner}[{i}]", p) for i, p in enumerate(parameters_of(optimizer))]
         return _distinct(iter(found))
 
-    def _state(self) -> Named:
-        leaves = list(self._leaves(with_unnamed=True))
+    def _surviving_grads(self, leaves: list[tuple[str, torch.Tensor]]) -> Named:
+        for name, leaf in leaves:
+            gradient = None if torch.nn.parameter.is_lazy(leaf) else self.gradients.of(leaf)
+            if gradient is not None:
+                yield name, gradient
+
+    def _state(self, leaves: list[tuple[str, torch.Tensor]]) -> Named:
         yield from _distinct(iter([*leaves, *self._buffers(), *self._tensors.items()]))
         names = {id(leaf): name for name, leaf in leaves}
         for keyword, optimizer in self._optimizers:
@@ -205,6 +218,8 @@ class Watcher:
                 self.names.add(name)
                 for key, value in optimizer.state.get(parameter, {}).items():
                     yield from _numbers(value, f"{name}:{key}")
+
+    def _state_dicts(self) -> Named:
         for name, thing in self._stateful.items():
             state = thing.state_dict()
             for key, value in state.items() if isinstance(state, Mapping) else [("", state)]:
@@ -216,6 +231,14 @@ def _collision(name: str) -> ConfigError:
         f"two watched things are both named {name!r}; give them keywords, as in "
         "run.watch(generator=g, discriminator=d)"
     )
+
+
+def _without_collisions(named: Named, seen: set[str]) -> Named:
+    for name, tensor in named:
+        if name in seen:
+            raise _collision(name)
+        seen.add(name)
+        yield name, tensor
 
 
 def _distinct(named: Named) -> Named:
