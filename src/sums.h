@@ -22,16 +22,30 @@ inline constexpr int kChunksPerTile = kBuckets / kChunk;
 // usual width meets every class, and 16 times it nearly fills 132 multiprocessors with 32 warps.
 inline constexpr int kClasses = 263;
 
-GRADAUDIT_SHARED std::uint32_t mix32(std::uint32_t x) {
+// These two work in place, so that they can take vectors of any width too.
+template <typename Words>
+GRADAUDIT_SHARED void stir32(Words& x) {
   x *= 0x9E3779B1U;
   x = (x ^ (x >> 15)) * 0x85EBCA6BU;
-  return (x ^ (x >> 13)) * 0xC2B2AE35U;  // Only its upper bits are well mixed.
+  x = (x ^ (x >> 13)) * 0xC2B2AE35U;  // Only its upper bits are well mixed.
+}
+
+template <typename Words>
+GRADAUDIT_SHARED void stir64(Words& x) {
+  constexpr std::uint64_t kFactor = 0xD6E8FEB86659FD93ULL;
+  x = (x ^ (x >> 32)) * kFactor;
+  x = (x ^ (x >> 32)) * kFactor;
+  x ^= x >> 32;
+}
+
+GRADAUDIT_SHARED std::uint32_t mix32(std::uint32_t x) {
+  stir32(x);
+  return x;
 }
 
 GRADAUDIT_SHARED std::uint64_t mix64(std::uint64_t x) {
-  x = (x ^ (x >> 32)) * 0xD6E8FEB86659FD93ULL;
-  x = (x ^ (x >> 32)) * 0xD6E8FEB86659FD93ULL;
-  return x ^ (x >> 32);
+  stir64(x);
+  return x;
 }
 
 // What is hashed of a value: -0 counts as +0, and all NaNs alike.
@@ -65,9 +79,11 @@ GRADAUDIT_SHARED std::uint64_t multiplier(int position) {
   return mix64(0x51ED270B + position) | 1U;
 }
 
+inline constexpr std::uint64_t kHashStep = 0x9E3779B97F4A7C15ULL;
+
 // `products` is the sum over the chunk of word(value) * multiplier(position).
 GRADAUDIT_SHARED std::uint64_t chunk_hash(std::uint64_t products, std::uint64_t chunk) {
-  return mix64(products + chunk * 0x9E3779B97F4A7C15ULL);
+  return mix64(products + chunk * kHashStep);
 }
 
 // A scalar enters the sketch negated if just one of its chunk's and its class's signs is set.

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <numeric>
 
+#include "src/cpu/avx512.h"
 #include "src/cpu/gather.h"
 #include "src/scalar.h"
 
@@ -24,24 +25,12 @@ namespace {
 constexpr std::uint64_t kPiece = std::uint64_t{256} * kBuckets;
 constexpr std::int64_t kReadAhead = 8 * kBuckets;
 
-// So that no addition waits for the one before.
-constexpr int kRowsOfSquares = 4;
-
 template <typename Number>
 GRADAUDIT_SHARED Number load(const std::byte* numbers, int index) {
   Number number;
   std::memcpy(&number, numbers + index * sizeof number, sizeof number);
   return number;
 }
-
-// Sketches are twice as long here, so that a rotated tile needs no wrap-around.
-struct Partial {
-  Totals totals{};
-  alignas(
-      64) std::array<std::array<double, kChunk>, kRowsOfSquares> squares{};  // Of the medium range.
-  alignas(64) std::array<double, std::size_t{2} * kBuckets> sketch{};
-  alignas(64) std::array<double, std::size_t{2} * kBuckets> mask_sketch{};
-};
 
 // For each value of class_signs, the sign bits of a chunk's floats.
 alignas(64) constexpr auto kFlips = [] {
@@ -77,6 +66,8 @@ GRADAUDIT_SHARED void add_any_tile(const Value* values, std::uint64_t tile, int 
 // false, having added nothing, for any other. Squares of floats cannot leave the medium range.
 GRADAUDIT_SHARED bool add_plain_tile(const std::byte* floats, std::uint64_t tile, int count,
                                      float mask_limit, Partial& partial) {
+  if (count == kBuckets && has_avx512())
+    return add_tile_with_avx512(floats, tile, mask_limit, partial);
   alignas(64) std::uint32_t words[kBuckets];
   std::uint32_t largest = 0;
   for (int i = 0; i < kBuckets; ++i) {
