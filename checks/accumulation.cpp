@@ -142,13 +142,17 @@ void explain_by_sums(const Parity& parity, Explainer& explainer, Finding& findin
   finding.source = sums->source;
 }
 
-std::optional<Obstacle> dropout_obstacle(Runs& runs, const Root& root) {
-  if (root.outcome->before_step || !runs.can_run()) return std::nullopt;
-  runs.set_variant({.without_dropout = true});
-  const TracePtr plain =
-      runs.run({.purpose = "reference, to look for dropout", .last_step = root.outcome->step});
-  runs.set_variant({});
-  if (plain->facts.dropouts.empty()) return std::nullopt;
+std::optional<Obstacle> dropout_obstacle(Runs& runs, const Trace& reference, const Root& root) {
+  if (root.outcome->before_step) return std::nullopt;
+  bool has_dropout = !reference.facts.dropouts.empty();
+  if (runs.can_run()) {  // A run also finds calls of the function, and no layer that is never used.
+    runs.set_variant({.without_dropout = true});
+    const TracePtr plain =
+        runs.run({.purpose = "reference, to look for dropout", .last_step = root.outcome->step});
+    runs.set_variant({});
+    has_dropout = !plain->facts.dropouts.empty();
+  }
+  if (!has_dropout) return std::nullopt;
   return Obstacle{
       "dropout draws other masks for micro-batches than for the whole batch, so their gradients "
       "cannot be compared",

@@ -21,7 +21,7 @@ void explain_by_sums(const Parity& parity, Explainer& explainer, Finding& findin
 
 // For gradients that differ from the whole batch's at any weights. Dropout makes the two
 // incomparable; a layer that mixes a batch's samples is a cause.
-std::optional<Obstacle> dropout_obstacle(Runs& runs, const Root& root);
+std::optional<Obstacle> dropout_obstacle(Runs& runs, const Trace& reference, const Root& root);
 void explain_by_batches(const Parity& parity, Finding& finding);
 
 // If no step had two micro-batches that could be checked.

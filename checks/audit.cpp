@@ -53,12 +53,12 @@ bool file(const Config& config, Finding finding, Report& report) {
 }
 
 // Ranks run the same program, so the same place in a step means the same moment.
-double place_of(const Root& root, const Trace& reference) {
+Place place_of(const Root& root, const Trace& reference) {
   const Outcome& fault = *root.outcome;
-  if (fault.before_step) return -1;
+  if (fault.before_step) return {Place::Part::Start};
   const bool in_reference = fault.reference != nullptr;
   const Step* step = (in_reference ? reference : *root.side->trace).find_step(fault.step);
-  return static_cast<double>(&fault.either() - step->records.data());
+  return {.record = &fault.either() - step->records.data()};
 }
 
 // Two scripts with other seeds differ in their start state too, but their inputs matter most.
@@ -68,7 +68,7 @@ void add_other_inputs(const Config& config, const Parity& parity, Explainer& exp
   const Outcome* first = parity.probed.comparison.first_fault();
   if (!parity.probed.trace->facts.is_script || input == nullptr || input == first) return;
   Finding finding = explainer.explain({&parity.probed, input});
-  finding.place = -2;
+  finding.place = {Place::Part::Inputs};
   file(config, std::move(finding), report);
 }
 
@@ -127,7 +127,8 @@ bool add_accumulation(const Config& config, const Parity& parity, Runs& runs, Ex
     }
     return true;
   }
-  const auto obstacle = root && whole_batch ? dropout_obstacle(runs, *root) : std::nullopt;
+  const auto obstacle =
+      root && whole_batch ? dropout_obstacle(runs, *parity.reference, *root) : std::nullopt;
   if (obstacle) report.obstacles.push_back(*obstacle);
   return obstacle.has_value();
 }
@@ -172,6 +173,14 @@ void add_failure(const Config& config, const Parity& parity, Report& report) {
   }
 }
 
+// A reference that differs from itself as much as noise runs found can exceed their limits too.
+bool may_be_chance(const Finding& finding) {
+  const bool is_only_a_phase = finding.cause == Cause::WrongForward ||
+                               finding.cause == Cause::WrongBackward ||
+                               finding.cause == Cause::WrongUpdate;
+  return is_only_a_phase && !finding.evidence.value("reference_repeats", true);
+}
+
 void check_patterns(const Config& config, const Parity& parity) {
   const Facts& candidate = parity.probed.trace->facts;
   if (parity.reference->is_cut_off || parity.probed.trace->is_cut_off) return;
@@ -183,8 +192,8 @@ void check_patterns(const Config& config, const Parity& parity) {
 
 }  // namespace
 
-Report audit(const Config& config, const Runner& runner) {
-  Runs runs(runner);
+Report audit(const Config& config, const Runner& runner, Runs::Tapes tapes) {
+  Runs runs(runner, tapes);
   Parity parity = run_parity(config, runs);
   return conclude(config, runs, parity);
 }
@@ -232,6 +241,7 @@ Report conclude(const Config& config, Runs& runs, Parity& parity) {
     for (Finding& finding : report.findings) finding.rank = candidate.facts.rank;
     add_disagreement(config, parity, report);
   }
+  if (report.sensitivity >= 1) std::erase_if(report.findings, may_be_chance);
   if (!report.findings.empty()) {
     report.verdict = Verdict::Fail;
     report.obstacles.clear();

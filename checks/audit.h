@@ -9,7 +9,7 @@
 namespace gradaudit {
 
 // Throws a ConfigError if a pattern matches nothing, and whatever `runner` throws.
-Report audit(const Config& config, const Runner& runner);
+Report audit(const Config& config, const Runner& runner, Runs::Tapes tapes = Runs::Tapes::Possible);
 
 // The second half of an audit, once the runs have been compared.
 Report conclude(const Config& config, Runs& runs, Parity& parity);

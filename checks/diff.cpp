@@ -39,14 +39,16 @@ class Differ {
     auto bare = std::make_shared<Trace>();
     bare->facts = facts;
     Parity parity = compare_runs(config_, reference, candidate, bare);
-    parity.add_stored_noise = [&](Noise& noise) {
-      for (int run = 1; run <= reference_.noise_runs(rank); ++run) {
+    const int noise_runs = reference_.noise_runs(rank);
+    const auto add_stored_noise = [&](Noise& noise) {
+      for (int run = 1; run <= noise_runs; ++run) {
         Trace jittered = read(reference_, rank, run);
         if (reference->start.empty()) jittered.start.clear();
         noise.add(*reference, jittered);
       }
     };
-    Runs runs(nullptr);
+    if (noise_runs > 0) parity.add_stored_noise = add_stored_noise;
+    Runs runs;
     Report report = conclude(config_, runs, parity);
     report.title = concat(reference_.path.string(), " vs ", candidate_.path.string());
     report.backend = "diff";

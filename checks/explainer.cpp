@@ -56,7 +56,7 @@ void add_probe_effect(const Root& root, const Parity& parity, Finding& finding) 
 // With a step on each side of the fault where there is no earlier one, to see what changes.
 const Tape& Explainer::tape(Role role, int step) {
   TracePtr& trace = taped_[{role, step}];
-  if (!trace && !runs_.can_run()) trace = std::make_shared<Trace>();
+  if (!trace && !runs_.can_tape()) trace = std::make_shared<Trace>();
   if (!trace) {
     trace = runs_.run({.role = role,
                        .purpose = role == Role::Reference ? "eager's ops" : "the candidate's ops",

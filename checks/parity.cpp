@@ -9,9 +9,6 @@
 namespace gradaudit {
 namespace {
 
-// Before a fault stands, this many pairs of noise runs must have reached its step.
-constexpr int kNoisePairs = 4;
-
 void compare_sides(const Config& config, Parity& parity) {
   const Trace& reference = *parity.reference;
   parity.probed.comparison = compare(config, reference, *parity.probed.trace, parity.noise);
@@ -88,7 +85,8 @@ bool may_be_rounding(const Config& config, const Parity& parity) {
 
 void allow_for_rounding(const Config& config, Runs& runs, Parity& parity) {
   if (!runs.can_run()) {
-    if (parity.add_stored_noise) parity.add_stored_noise(parity.noise);
+    if (!parity.add_stored_noise) return;
+    parity.add_stored_noise(parity.noise);
     compare_sides(config, parity);
     return;
   }
@@ -106,7 +104,8 @@ void allow_for_rounding(const Config& config, Runs& runs, Parity& parity) {
       const TracePtr jittered =
           runs.run({.purpose = concat("noise run ", 2 * reaches.size() + (mirrored ? 2 : 1)),
                     .last_step = whole ? std::nullopt : std::optional(needed),
-                    .jitter = Jitter{config.seed + reaches.size(), mirrored, first_noisy_step},
+                    .jitter = jitter_of_run(2 * reaches.size() + (mirrored ? 1 : 0), config.seed,
+                                            first_noisy_step),
                     .stage = Stage::None});
       if (jittered->facts.failure) parity.noise_failure = jittered->facts.failure->message;
       parity.noise.add(*parity.reference, *jittered);

@@ -29,11 +29,6 @@ std::vector<BySite> on_each_rank(const Trace& trace, int index, bool before_step
   return ranks;
 }
 
-std::optional<int> leader_of(const std::string& name, const Trace& rank) {
-  const auto found = rank.facts.replicas.find(name);
-  return found == rank.facts.replicas.end() ? std::nullopt : std::optional(found->second);
-}
-
 bool is_same_everywhere(const Site& site, const std::vector<BySite>& ranks) {
   return !ranks.empty() && std::ranges::all_of(ranks, [&](const BySite& sites) {
     return sites.contains(site) && ranks[0].contains(site) &&
@@ -76,12 +71,13 @@ std::optional<Finding> disagreement_in(const Config& config, const Trace& refere
     const Site& site = record.site;
     if (site.kind != Kind::State && site.kind != Kind::FinalGrad) continue;
     if (!select(config, site)) continue;
-    const std::optional<int> leader = leader_of(site.name, candidate);
+    const std::optional<int> leader = candidate.facts.leader_of(site.name);
     // Equal state proves nothing, since shards may start from one seed.
     if (!leader && (site.kind == Kind::State || !is_same_everywhere(site, expected))) continue;
     Camps camps;
     for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-      if (ranks[rank].contains(site) && leader_of(site.name, candidate.ranks[rank]) == leader) {
+      if (ranks[rank].contains(site) &&
+          candidate.ranks[rank].facts.leader_of(site.name) == leader) {
         camps[ranks[rank].at(site)->fingerprint.hash].push_back(rank);
       }
     }
@@ -95,17 +91,23 @@ std::optional<Finding> disagreement_in(const Config& config, const Trace& refere
 
 // A skipped reduction explains a final gradient that differs from the reference's, and any weights
 // that a fit finds. State that differs has better accounts on the rank where it went wrong.
-double place_of(const Site& site, const Config& config, const Step* reference) {
-  if (site.kind == Kind::State) return std::numeric_limits<int>::max();
-  if (config.check == Config::Check::Accumulation || reference == nullptr) return -0.5;
+Place place_of(const Site& site, const Config& config, const Step* reference) {
+  if (site.kind == Kind::State) return {Place::Part::End};
+  if (config.check == Config::Check::Accumulation || reference == nullptr) {
+    return {Place::Part::Reduction};
+  }
   const auto& records = reference->records;
   const auto first = std::ranges::find_if(
       records, [](const Record& record) { return record.site.kind == Kind::FinalGrad; });
-  return static_cast<double>(first - records.begin()) - 0.5;
+  return {.record = first - records.begin(), .is_at_record = false};
 }
 
-std::pair<int, double> moment_of(const Finding& finding) {
-  return {finding.step.value_or(std::numeric_limits<int>::max()), finding.place};
+using Moment = std::tuple<int, Place::Part, std::int64_t, bool>;
+
+Moment moment_of(const Finding& finding) {
+  const Place& place = finding.place;
+  return {finding.step.value_or(std::numeric_limits<int>::max()), place.part, place.record,
+          place.is_at_record};
 }
 
 }  // namespace
@@ -152,7 +154,7 @@ std::optional<Finding> find_disagreement(const Config& config, const Trace& refe
                                          const Trace& candidate) {
   if (candidate.ranks.size() < 2 || candidate.steps.empty()) return std::nullopt;
   if (auto finding = disagreement_in(config, reference, candidate, candidate.steps[0], true)) {
-    finding->place = -1.5;
+    finding->place = {Place::Part::StartOfRanks};
     finding->message += " before the step";
     return finding;
   }
@@ -173,7 +175,7 @@ bool precedes(const Finding& one, const Finding& other) {
 std::string ballot_of(const Report& report) {
   const bool fails = report.verdict == Verdict::Fail;
   const Json ballot = {{"urgency", fails ? 0 : (report.verdict == Verdict::Inconclusive ? 1 : 2)},
-                       {"moment", fails ? moment_of(report.findings.at(0)) : std::pair(0, 0.0)},
+                       {"moment", fails ? moment_of(report.findings.at(0)) : Moment()},
                        {"bitwise", report.bitwise},
                        {"sensitivity", report.sensitivity},
                        {"not_checked", report.coverage.not_checked}};
@@ -184,7 +186,7 @@ int elect(const std::vector<std::string>& ballots) {
   // A pass within tolerance is a truer account of all than a bitwise one.
   const auto order = [](const std::string& text) {
     const Json ballot = Json::parse(text);
-    return std::tuple(ballot["urgency"].get<int>(), ballot["moment"].get<std::pair<int, double>>(),
+    return std::tuple(ballot["urgency"].get<int>(), ballot["moment"].get<Moment>(),
                       ballot["bitwise"].get<bool>());
   };
   return static_cast<int>(std::ranges::min_element(ballots, {}, order) - ballots.begin());

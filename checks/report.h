@@ -23,6 +23,15 @@ struct Detail {
   std::string text;
 };
 
+// How far into its step a fault arose, to order the findings of several ranks.
+struct Place {
+  enum class Part : std::uint8_t { Inputs, StartOfRanks, Start, Reduction, Records, End };
+
+  Part part = Part::Records;
+  std::int64_t record = 0;
+  bool is_at_record = true;  // Or else just before it.
+};
+
 // A fault, or as a note, something that fails no audit.
 struct Finding {
   std::optional<Cause> cause;
@@ -30,7 +39,7 @@ struct Finding {
   std::optional<Site> site;
   std::optional<Source> source;
   int rank = 0;
-  double place = 0;  // How far into its step it arose, to order the findings of several ranks.
+  Place place;
   std::string message;
   std::string fix;
   Json evidence = Json::object();

@@ -17,10 +17,14 @@ using TracePtr = std::shared_ptr<const Trace>;
 
 class Runs {
  public:
-  // Without a runner, as for stored traces, no run may be asked for.
-  explicit Runs(Runner runner) : runner_(std::move(runner)) {}
+  enum class Tapes : std::uint8_t { Possible, Impossible };
+
+  // For stored traces: no run may be asked for.
+  Runs() = default;
+  Runs(Runner runner, Tapes tapes) : runner_(std::move(runner)), tapes_(tapes) {}
 
   [[nodiscard]] bool can_run() const { return runner_ != nullptr; }
+  [[nodiscard]] bool can_tape() const { return tapes_ == Tapes::Possible; }
 
   // A run that overflows the probe log is repeated with a larger one, which later runs get too.
   TracePtr run(RunPlan plan);
@@ -30,6 +34,7 @@ class Runs {
 
  private:
   Runner runner_;
+  Tapes tapes_ = Tapes::Impossible;
   Variant variant_;
   LogLimits limits_;
 };

@@ -47,14 +47,13 @@ Report audit_loops(const Loop& train, const std::filesystem::path& path, const L
   const Facts known{.backend = choose_backend(config, device),
                     .device = device.str(),
                     .has_other_reference = reference != nullptr};
-  return audit(config, [&](const RunPlan& plan) {
-    // Op tapes and the search for dropout need Python.
-    if (plan.tape_from || plan.variant.without_dropout) return Trace{};
+  const auto run = [&](const RunPlan& plan) {
     Trace trace =
         execute(plan.role == Role::Reference && reference ? reference : train, config, plan, known);
     if (device.is_cuda()) cuda::free_retired();
     return trace;
-  });
+  };
+  return audit(config, run, Runs::Tapes::Impossible);  // Op tapes need Python.
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "hooks/ops.h"
 #include "hooks/tracer.h"
 #include "library/cuda_graph.h"
+#include "library/dropout.h"
 #include "library/noise.h"
 #include "src/text.h"
 
@@ -175,6 +176,8 @@ Trace execute(const Loop& loop, const Config& config, const RunPlan& plan, const
 
   Run::State state{config, plan, known};
   try {
+    std::optional<DropoutSearch> search;
+    if (plan.variant.without_dropout) search.emplace(state.facts.dropouts);
     Run run(state);
     loop(run);
   } catch (const StopLoop&) {

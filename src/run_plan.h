@@ -27,6 +27,14 @@ struct Jitter {
   int first_step = 0;
 };
 
+// Before a fault stands, this many pairs of noise runs must have reached its step.
+inline constexpr int kNoisePairs = 4;
+
+// Noise runs count from 0, and the second of each pair mirrors the first.
+inline Jitter jitter_of_run(std::uint64_t number, std::uint64_t seed, int first_step) {
+  return {seed + number / 2, number % 2 == 1, first_step};
+}
+
 // How a reference run departs from the plain loop.
 struct Variant {
   // Code that asks is told that it is being captured, where the candidate replayed: in those calls

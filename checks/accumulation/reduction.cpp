@@ -17,11 +17,6 @@ Record scaled_sum(const std::vector<const Record*>& records, std::size_t divisor
   return sum;
 }
 
-int leader_of(const std::string& name, const Trace& rank) {
-  const auto found = rank.facts.replicas.find(name);
-  return found == rank.facts.replicas.end() ? -1 : found->second;
-}
-
 }  // namespace
 
 ReducedSums::ReducedSums(const Trace& trace, const Step& step) {
@@ -32,7 +27,7 @@ ReducedSums::ReducedSums(const Trace& trace, const Step& step) {
     for (const Record& record : theirs->records) {
       const std::string& name = record.site.name;
       if (record.site.kind != Kind::AccumulatedGrad) continue;
-      if (leader_of(name, rank) != leader_of(name, trace)) continue;
+      if (rank.facts.leader_of(name) != trace.facts.leader_of(name)) continue;
       sums_.try_emplace(name, trace.ranks.size()).first->second[number].push_back(&record);
     }
   }

@@ -55,6 +55,11 @@ std::optional<Finding> frozen_numbers_note(const Tape& tape);
 // Of a candidate that gave other values when it ran again, while the reference did not.
 Diagnosis unrepeatable();
 
+// For the causes above: the fix for an optimizer's frozen setting.
+inline constexpr const char* kFrozenRateFix =
+    "keep the learning rate in a device tensor, with fused=True; for other settings, update "
+    "outside the graph";
+
 // For the causes above: work that only eager does, in a hook.
 Diagnosis skipped_hook(const Op& op);
 

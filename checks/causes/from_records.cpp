@@ -56,9 +56,7 @@ MaybeDiagnosis other_setting(const Outcome& fault, const Step& reference, const 
     diagnosis.certain = true;
     diagnosis.message = concat("the optimizer replays ", name, "=", got, "; the reference now has ",
                                expected->second);
-    diagnosis.fix =
-        "keep the learning rate in a device tensor, with fused=True; for other "
-        "settings, update outside the graph";
+    diagnosis.fix = kFrozenRateFix;
     diagnosis.evidence["replayed"] = got;
     return diagnosis;
   }

@@ -24,10 +24,7 @@ std::string fix_for(const Op& op, const Setting& setting) {
                               setting.name == "momentum")) {
     return "run the update outside the graph, or capture again when this changes";
   }
-  if (is_optimizer_op(op)) {
-    return "keep the learning rate in a device tensor, with fused=True; for other settings, update "
-           "outside the graph";
-  }
+  if (is_optimizer_op(op)) return kFrozenRateFix;
   return "keep the number in a tensor on the device and update it in place";
 }
 

@@ -14,6 +14,7 @@ endfunction()
 
 expect(sums_pass "^PASS.*within tolerance in 4 steps.*sensitivity [1-9].[0-9]e-0[56]" accumulation.yaml)
 expect(sums_fail "^FAIL.*grad_scaled.* 2.00 times" accumulation.yaml --undivided)
+expect(sums_with_dropout "^INCONCLUSIVE.*dropout draws other masks" accumulation.yaml --dropout)
 expect(bad_config "absent.yaml: cannot read it" absent.yaml)
 expect(graph_pass "^PASS.*equal bit for bit in 6 steps.*4 replays" graph.yaml)
 expect(graph_fail "^FAIL.*step 4, fc1.weight .state." graph.yaml --scheduled)

@@ -1,5 +1,5 @@
-// Audits a torch::nn::Module without Python: audit_example CONFIG.yaml [--scheduled | --undivided]
-// Each flag plants a mistake.
+// Audits a torch::nn::Module without Python: audit_example CONFIG.yaml [MISTAKE]
+// The mistakes are --scheduled, --undivided, and --dropout, which makes a whole batch incomparable.
 #include <gradaudit/gradaudit.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/sgd.h>
@@ -19,12 +19,17 @@ void train(gradaudit::Run& run, int parts, std::string_view mistake) {
   torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(0.1));
   run.watch(model);
 
+  // Twice, since on a CPU a single layer draws the same masks however the batch is split.
+  const auto dropped = [&](const torch::Tensor& x) {
+    return mistake == "--dropout" ? torch::dropout(torch::dropout(x, 0.1, true), 0.1, true) : x;
+  };
+
   // A graph reads and writes fixed memory, so each batch is copied into this.
   const torch::Tensor batch = torch::empty({16, 8}, run.device());
   const auto step = run.capture([&] {
     optimizer.zero_grad();
     for (const torch::Tensor& x : batch.chunk(parts)) {
-      const torch::Tensor hidden = run.probe(model->fc1(x).tanh(), "hidden");
+      const torch::Tensor hidden = run.probe(dropped(model->fc1(x).tanh()), "hidden");
       (model->fc2(hidden).square().mean() / (mistake == "--undivided" ? 1 : parts)).backward();
     }
     optimizer.step();
@@ -46,7 +51,7 @@ int main(int count, char** arguments) try {
   const std::filesystem::path config = arguments[1];
   const std::string_view mistake = count > 2 ? arguments[2] : "";
   gradaudit::Loop whole;
-  if (config.stem() == "accumulation") whole = [](gradaudit::Run& run) { train(run, 1, ""); };
+  if (config.stem() == "accumulation") whole = [&](gradaudit::Run& run) { train(run, 1, mistake); };
 
   const gradaudit::Result result =
       gradaudit::audit([&](gradaudit::Run& run) { train(run, 2, mistake); }, config, whole);

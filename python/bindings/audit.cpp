@@ -119,6 +119,9 @@ void bind_audit(py::module_& module) {
       .def_readonly("first_step", &Jitter::first_step)
       .def_readonly("mirrored", &Jitter::mirrored);
 
+  module.attr("NOISE_RUNS") = 2 * kNoisePairs;
+  module.def("jitter_of_run", jitter_of_run);
+
   py::class_<Variant>(module, "Variant")
       .def_readonly("capturing_steps", &Variant::capturing_steps)
       .def_readonly("without_dropout", &Variant::without_dropout);

@@ -96,9 +96,9 @@ void bind_probes(py::module_& module) {
         observe_together(all.tensors, all.sites, recorder);
       });
 
-  module.def("observe", [](const at::Tensor& tensor, const std::string& name, Kind kind,
+  module.def("observe", [](const at::Tensor& tensor, const std::string& name, int kind,
                            RecorderId recorder, const std::optional<at::Tensor>& unless) {
-    observe(tensor, {name, kind}, recorder, unless ? &*unless : nullptr);
+    observe(tensor, {name, static_cast<Kind>(kind)}, recorder, unless ? &*unless : nullptr);
   });
   module.def("observe_grad", observe_grad);
   module.def("branch", branch);

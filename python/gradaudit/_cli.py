@@ -13,7 +13,9 @@ _COMMANDS = {"run": run, "record": record, "diff": diff, "doctor": doctor, "sche
 
 _ERROR = 2
 _INTERRUPTED = 130
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+# The core has `printable` for this, but errors must also be shown when the core cannot be loaded.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _complain(text: str) -> None:
     """Messages quote users' text, which must not steer the terminal."""
-    print(_CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text), file=sys.stderr)
+    print(_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text), file=sys.stderr)
 
 
 def _traceback(error: BaseException) -> str:

@@ -183,7 +183,7 @@ class Execution(GraphListener):
         self.graphs.pretending = False
         self._tracer.catch_up()
         if self._steps.is_compared or self._plan.tape_from is not None:
-            self._watcher.note_batch_norms()
+            self._watcher.note_layers()
             self._watcher.observe_state(_wait_for_gpu, with_grads=True)
         else:
             _wait_for_gpu()
@@ -273,7 +273,8 @@ class Execution(GraphListener):
         facts.replays = [self._steps.replays[number] for number in range(self.graphs.count)]
         facts.replay_steps = self._steps.with_replays
         facts.asked_if_capturing = self.graphs.asked_if_capturing
-        facts.dropouts = self._dropouts
+        is_searching = self._plan.variant.without_dropout
+        facts.dropouts = self._dropouts if is_searching else sorted(self._watcher.dropouts)
         counts = zip(_torch.compile_counts(), self.graphs.compiled_before, strict=True)
         facts.compilation = core.Compilation(*(now - before for now, before in counts))
         is_same_loop = self._setup.reference == self._setup.train

@@ -95,7 +95,7 @@ class Probe:
 
     def __call__(self, tensor: _Tensor, name: str) -> _Tensor:
         """Observes the tensor, and returns the very same object."""
-        core.observe(tensor, name, core.Kind.VALUE, self._id(tensor, name), None)
+        core.observe(tensor, name, core.Kind.VALUE.value, self._id(tensor, name), None)
         return tensor
 
     def grad(self, tensor: _Tensor, name: str) -> _Tensor:

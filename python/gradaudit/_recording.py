@@ -22,9 +22,6 @@ from gradaudit._scripts.script import Script
 from gradaudit._setup import Setup, prepare
 from gradaudit._source import encodable
 
-# As many as an audit makes before a fault stands.
-_NOISE_RUNS = 8
-
 # A recording cannot run again with a larger log, as an audit does.
 _LOG_RECORDS = 32768
 
@@ -50,11 +47,11 @@ def record(
 
 def plans(seed: int, *, noise: bool) -> Iterator[core.RunPlan]:
     """The run itself, and then its noise runs in mirrored pairs."""
-    for number in range(1 + _NOISE_RUNS * noise):
+    for number in range(1 + core.NOISE_RUNS * noise):
         plan = core.RunPlan(core.Role.CANDIDATE)
         plan.log_records = _LOG_RECORDS
         if number > 0:
-            plan.jitter = core.Jitter((seed + (number - 1) // 2) % 2**64, number % 2 == 0)
+            plan.jitter = core.jitter_of_run(number - 1, seed, 0)
             plan.stage = core.Stage.NONE
         yield plan
 

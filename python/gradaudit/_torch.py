@@ -125,6 +125,16 @@ def uses_batch_statistics(module: torch.nn.Module) -> bool:
     return is_batch_norm and (module.training or module.running_mean is None)
 
 
+def dropout_rate(module: torch.nn.Module) -> float:
+    """Of what this module itself drops now, if it is one of torch's."""
+    nn = torch.nn
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return module.p * module.training
+    if isinstance(module, (nn.MultiheadAttention, nn.RNNBase)):
+        return module.dropout * module.training
+    return 0.0
+
+
 def newest_node_number() -> int:
     """An op's autograd node is made before the op reaches a dispatch mode."""
     return torch._C._autograd._get_sequence_nr() - 1

@@ -12,7 +12,7 @@ namespace gradaudit {
 std::string pack(const RunPlan& plan);
 RunPlan unpack_plan(std::string_view bytes);
 
-// With its tape and kept values, and without its peers.
+// With its tape and kept values, but not the digests of other ranks.
 std::string pack(const Trace& trace);
 Trace unpack_trace(std::string_view bytes);
 

@@ -24,7 +24,7 @@ Trace script(int graph) {
 std::optional<Cause> cause_of(const Trace& reference, const Trace& candidate) {
   Parity parity = compare_runs({}, std::make_shared<Trace>(reference),
                                std::make_shared<Trace>(candidate), std::make_shared<Trace>());
-  Runs runs(nullptr);
+  Runs runs;
   return conclude({}, runs, parity).findings.at(0).cause;
 }
 

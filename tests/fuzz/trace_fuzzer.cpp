@@ -37,7 +37,7 @@ void compare_with_shifted(const Trace& trace, Config::Check check) {
   const Config config{.check = check};
   Parity parity =
       compare_runs(config, std::make_shared<Trace>(trace), shifted, std::make_shared<Trace>());
-  Runs runs(nullptr);
+  Runs runs;
   const Report report = conclude(config, runs, parity);
   to_json(report);
   to_text(report);

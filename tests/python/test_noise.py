@@ -44,11 +44,12 @@ def test_a_gradient_that_is_pure_noise_is_listed_as_not_checked():
     assert "0.weight" not in gap
 
 
-def test_a_loop_that_does_not_repeat_itself_is_inconclusive():
+@pytest.mark.parametrize("seed", [0, 12, 16])  # The last two exceed the noise runs once.
+def test_a_loop_that_does_not_repeat_itself_is_inconclusive(seed):
+    never_reset = torch.Generator().manual_seed(seed)
+
     def loss(parts, x, _):
-        unseeded = torch.Generator()
-        unseeded.seed()
-        return parts.model(x + 9 * torch.randn(x.shape, generator=unseeded)).sin().sum()
+        return parts.model(x + 9 * torch.randn(x.shape, generator=never_reset)).sin().sum()
 
     report = gradaudit.audit(loop(loss=loss), backend="eager", device="cpu")
     assert report.verdict == "inconclusive", report

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gradaudit
+from gradaudit._cli import main
 from gradaudit._errors import RemoteError
 from loops import ROOT
 from recordings import PLAIN, record
@@ -141,3 +142,42 @@ def test_a_replayed_update_ends_a_step():
     right.assert_ok()
     assert (right.coverage["steps"], right.coverage["replays"]) == (6, 4)
     assert [(f.cause, f.step) for f in audit(0.5).findings] == [("frozen_scalar", 4)]
+
+
+@pytest.mark.cuda
+def test_the_warm_up_of_graphed_callables_does_not_count(tmp_path):
+    code = """
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 4)).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if sys.argv[1:]:
+            torch.cuda.make_graphed_callables(model, (torch.ones(8, 4, device="cuda"),))
+        for x in torch.randn(4, 8, 4, device="cuda"):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        """
+    script = tmp_path / "train.py"
+    script.write_text(HEAD + textwrap.dedent(code))
+    report = gradaudit.audit({"script": [script, "graphed"]}, reference={"script": script})
+    report.assert_ok()
+    assert report.coverage["replays"] == 8
+
+
+def test_a_diff_names_dropout_as_the_reason_that_a_whole_batch_is_incomparable(tmp_path, capsys):
+    code = """
+        model = nn.Sequential(nn.Linear(4, 64), nn.Dropout(0.5), nn.Linear(64, 4), nn.Dropout(0.5))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        parts = int(sys.argv[1])
+        for batch in torch.randn(3, 8, 4):
+            optimizer.zero_grad()
+            for x in batch.chunk(parts):
+                (model(x).square().mean() / parts).backward()
+            optimizer.step()
+        """
+    script = tmp_path / "train.py"
+    script.write_text(HEAD + textwrap.dedent(code))
+    whole, split = (
+        str(record(tmp_path / parts, parts, script=script, check="accumulation")) for parts in "12"
+    )
+    assert main(["diff", whole, split]) == 3
+    assert "dropout draws other masks" in capsys.readouterr().out

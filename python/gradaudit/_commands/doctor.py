@@ -22,7 +22,10 @@ def main(_arguments: argparse.Namespace) -> int:
     import torch
 
     devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    results = [_check("GPU", _gpu), _check("compiler", _compiler)]
+    results = [_check("GPU", _gpu)] if "cuda" in devices else []
+    if not results:
+        _tell("GPU", "torch sees none; audits use the replay backend on the CPU")
+    _tell("compiler", _compiler())
     results += [_check(f"{device} audit", partial(_tiny_audits, device)) for device in devices]
     return 0 if all(results) else 1
 
@@ -32,8 +35,13 @@ def _check(label: str, check: Callable[[], str]) -> bool:
         healthy, text = True, check()
     except Exception as error:
         healthy, text = False, str(error)
-    print(f"  {'ok' if healthy else 'FAIL':<5} {label:<11} {text}")
+    _tell(label, text, "ok" if healthy else "FAIL")
     return healthy
+
+
+def _tell(label: str, text: str, status: str = "") -> None:
+    """A line without a status is a fact that decides nothing."""
+    print(f"  {status:<5} {label:<11} {text}")
 
 
 def _torch() -> str:
@@ -52,8 +60,6 @@ def _extension() -> str:
 def _gpu() -> str:
     import torch
 
-    if not torch.cuda.is_available():
-        return "torch sees none; audits use the replay backend on the CPU"
     return torch.cuda.get_device_name()
 
 

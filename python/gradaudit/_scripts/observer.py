@@ -5,6 +5,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +20,7 @@ from gradaudit import _source, _torch
 from gradaudit._backends.compile import CompileBackend
 from gradaudit._graphs import GraphListener
 from gradaudit._native import core
+from gradaudit._patching import patched
 from gradaudit._scripts.models import Models
 from gradaudit._scripts.script import Script
 from gradaudit._watching.updates import parameters_of
@@ -35,6 +37,7 @@ class Observer(GraphListener):
         self._models = Models(self._module_used)
         self._process = os.getpid()  # Data workers inherit our hooks.
         self._has_begun = False
+        self._is_warming_up = False
         self._names: Counter[str] = Counter()
         self._roots: list[Module] = []
         self._optimizers: list[Optimizer] = []
@@ -50,7 +53,24 @@ class Observer(GraphListener):
             stack.enter_context(self._models.watching())
             stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
             stack.enter_context(register_optimizer_step_post_hook(self._after_update))
+            graphing = self._discounting_warm_up(torch.cuda.make_graphed_callables)
+            for home in (torch.cuda, torch.cuda.graphs):
+                stack.enter_context(patched(home, "make_graphed_callables", graphing))
             script.run()
+
+    def _discounting_warm_up(self, make_graphs: Callable[..., Any]) -> Callable[..., Any]:
+        """The reference makes no such calls, so neither they nor their draws may count."""
+
+        @wraps(make_graphs)
+        def quietly(*args: Any, **kwargs: Any) -> Any:
+            self._is_warming_up = True
+            try:
+                with torch.random.fork_rng([torch.cuda.current_device()]):
+                    return make_graphs(*args, **kwargs)
+            finally:
+                self._is_warming_up = False
+
+        return quietly
 
     def before_capture(self) -> None:
         self._adopt(lambda _root: True, None)
@@ -60,6 +80,10 @@ class Observer(GraphListener):
 
     def capture_ending(self, number: int) -> None:
         self._capture = None
+
+    def replaying(self, number: int) -> None:
+        if self._roots:
+            self._begin()
 
     def replayed(self, number: int) -> None:
         if number in self._captured_updates:
@@ -106,7 +130,7 @@ class Observer(GraphListener):
             _torch.override_call(module, self._execution.backend.capture(_calling(module)))
 
     def _begin(self) -> None:
-        if not self._has_begun:
+        if not (self._has_begun or self._is_warming_up):
             self._has_begun = True
             self._execution.begin_step()
 

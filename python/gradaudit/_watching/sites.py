@@ -71,7 +71,7 @@ class Sites:
             if _is_selected(name, kind) and _is_plain(tensor):
                 torch.ops.gradaudit.observe.default(tensor, name, kind, _RECORDER, unless)
         elif self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
-            core.observe(_torch.local_part(tensor), name, core.Kind(kind), _RECORDER, unless)
+            core.observe(_torch.local_part(tensor), name, kind, _RECORDER, unless)
 
     def gather(self, named: Iterable[tuple[str, torch.Tensor]], kind: int) -> None:
         """Holds the tensors for `observe_gathered`, which reads them all with few kernels."""

@@ -97,7 +97,11 @@ class Updates:
                 continue
             if any(place.is_partial() for place in getattr(grad, "placements", ())):
                 continue  # A DTensor that the update itself reduces.
+            if inverse is None and skipped is None:
+                self._sites.gather([(name, grad)], Kind.FINAL_GRAD)
+                continue
             if inverse is not None:
                 grad = grad.detach() * inverse.reshape(()).to(grad.device)
             unless = skipped.to(grad.device).float() if isinstance(skipped, torch.Tensor) else None
             self._sites.observe(grad, name, Kind.FINAL_GRAD, unless)
+        self._sites.observe_gathered()

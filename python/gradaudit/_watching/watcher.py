@@ -31,6 +31,7 @@ class Watcher:
         self.gradients = Gradients(config.grad_attribute.text, sites)
         self.shards = Shards(sites, with_contributions=config.accumulates)
         self.batch_norms: set[str] = set()
+        self.dropouts: set[float] = set()
         self._roots: list[Any] = []
         self._modules: dict[int, tuple[str, str, torch.nn.Module]] = {}  # Name and tensors' prefix.
         self._tensors: dict[str, torch.Tensor] = {}
@@ -112,11 +113,13 @@ class Watcher:
     def parameters(self) -> Named:
         return self._leaves(with_unnamed=True)
 
-    def note_batch_norms(self) -> None:
-        modules = self._modules.values()
-        self.batch_norms.update(
-            n for n, _, module in modules if _torch.uses_batch_statistics(module)
-        )
+    def note_layers(self) -> None:
+        """Those that set micro-batches apart from a whole batch."""
+        for name, _, module in self._modules.values():
+            if _torch.uses_batch_statistics(module):
+                self.batch_norms.add(name)
+            elif rate := _torch.dropout_rate(module):
+                self.dropouts.add(rate)
 
     def observe_state(self, wait: Callable[[], None], *, with_grads: bool) -> None:
         """Calls `wait` before it reads anything, and as late as it can: the GPU may be busy yet."""
