@@ -62,6 +62,7 @@ void name_stage(const Config& config, Runs& runs, const Parity& parity, const Ro
                 Finding& finding) {
   const Facts& facts = root.side->trace->facts;
   if (facts.compilation.graphs == 0 || root.outcome->before_step || !runs.can_run()) return;
+  if (finding.cause == Cause::Nondeterministic) return;  // Any stage may be spared by chance.
   const auto run = [&](Role role, Stage stage, const std::string& name) {
     return runs.run({.role = role,
                      .purpose = "candidate, compiled up to " + name,

@@ -47,6 +47,8 @@ struct Graphed {
       }
     }
     if (first_error) std::rethrow_exception(first_error);
+    // capture_begin zeroed the generator's offset here, which must not land after a replay's.
+    stream.synchronize();
     graph = std::move(recording);
   }
 

@@ -78,11 +78,10 @@ def against_peer() -> None:
         without, ours, theirs = median_gpu_ms(
             plain.replay, probed.replay, copying.replay, between=probe.read, rounds=15
         )
-    recorded = len(peer.snapshot().observations)
     del copying
     peer.close()
     print(
-        f"torch-cudagraph-debug, on {recorded} tensors: adds {theirs - without:.1f} ms to "
+        f"torch-cudagraph-debug, on the same tensors: adds {theirs - without:.1f} ms to "
         f"{without:.2f}, where gradaudit adds {ours - without:.2f}: "
         f"{(theirs - without) / (ours - without):.1f}x as much"
     )

@@ -117,6 +117,10 @@ class Graphs:
                     if capture is not None:
                         _recover(capture, begin, end)
                     raise
+            # capture_begin zeroed the generator's offset on that stream. On a busy GPU, that could
+            # land after a replay on another stream has set it.
+            if capture is not None:
+                capture.stream.synchronize()
 
         def counted_replay(graph: Any, *args: Any, **kwargs: Any) -> None:
             number = self._number(graph)

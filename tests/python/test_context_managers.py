@@ -72,20 +72,23 @@ def test_parity(name, broken, device):
 @pytest.mark.parametrize("broken", [False, True], ids=["whole", "broken"])
 def test_streams_and_events(broken):
     def train(run):
-        model, side, done = mlp().cuda(), torch.cuda.Stream(), torch.cuda.Event()
+        model, side = mlp().cuda(), torch.cuda.Stream()
+        ready, done = torch.cuda.Event(), torch.cuda.Event()
         run.watch(model)
 
         @run.capture
         def forward(x):
             before = model.fc1(x)
-            side.wait_stream(torch.cuda.current_stream())
+            # torch 2.11 drops the waits that are methods of a stream, which leaves a real race.
+            ready.record(torch.cuda.current_stream())
+            ready.wait(side)
             with torch.cuda.stream(side), torch.autocast("cuda", torch.bfloat16):
                 hidden = model.act(before)
                 if broken:
                     torch._dynamo.graph_break()
                 inside = model.fc2(hidden)
                 done.record(side)
-            torch.cuda.current_stream().wait_event(done)
+            done.wait(torch.cuda.current_stream())
             return before.mean() + inside.float().square().mean()
 
         for x, _ in batches("cuda", 2):

@@ -104,3 +104,28 @@ def test_an_error_between_capture_begin_and_capture_end():
 
     assert gradaudit.audit(train).findings[0].cause == "not_capturable"
     assert_bitwise(gradaudit.audit(whole_step()))
+
+
+def test_a_busy_capture_stream_does_not_disturb_the_first_replays_draws():
+    def train(run):
+        x = torch.ones(4096, device="cuda")
+        run.watch(x=x)
+
+        def step():
+            torch.cuda._sleep(200_000_000)  # The capture's stream would wake meanwhile.
+            x.add_(torch.rand_like(x))
+
+        call = step
+        for index in range(3):
+            with run.step():
+                if index == 1 and not run.is_reference:
+                    graph = torch.cuda.CUDAGraph()
+                    with torch.cuda.stream(torch.cuda.Stream()):
+                        torch.cuda._sleep(100_000_000)
+                        graph.capture_begin()
+                        step()
+                        graph.capture_end()
+                    call = graph.replay
+                call()
+
+    assert_bitwise(gradaudit.audit(train))
