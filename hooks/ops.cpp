@@ -65,14 +65,19 @@ void observe_together(std::span<const at::Tensor> tensors, std::span<const Site>
   const auto recorder = find_recorder(id);
   if (!recorder) return;
   const bool has_mode = c10::impl::TorchDispatchModeTLS::stack_len() > 0;
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const at::Tensor& tensor = tensors[i];
+  const auto observe_one = [&](const at::Tensor& tensor, const Site& site) {
     // The dispatcher shows the op to modes, and makes the values of lazy tensors.
     if (has_mode || tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor()) {
-      observe(tensor, sites[i], id);
-    } else if (is_readable(tensor, sites[i], id)) {
-      recorder->record(tensor, sites[i], nullptr, true);
+      observe(tensor, site, id);
+    } else if (is_readable(tensor, site, id)) {
+      recorder->record(tensor, site, nullptr, true);
     }
+  };
+  try {
+    for (std::size_t i = 0; i < tensors.size(); ++i) observe_one(tensors[i], sites[i]);
+  } catch (...) {
+    recorder->flush();  // No read may wait until its tensor is gone.
+    throw;
   }
   recorder->flush();
 }

@@ -5,7 +5,7 @@
 // has a chunk of the warp's residue: in each group at most once a lap, which is kResidues chunks.
 #pragma once
 
-#include "src/cuda/block_sums.cuh"
+#include "src/cuda/plain_sums.cuh"
 
 namespace gradaudit::cuda {
 

@@ -13,11 +13,13 @@ namespace {
 #if CUDART_VERSION >= 13000
 constexpr auto get_capture_info = cudaStreamGetCaptureInfo;
 constexpr auto get_dependents = cudaGraphNodeGetDependentNodes;
+constexpr auto get_dependencies = cudaGraphNodeGetDependencies;
 constexpr auto remove_edges = cudaGraphRemoveDependencies;
 constexpr auto add_edges = cudaGraphAddDependencies;
 #else
 constexpr auto get_capture_info = cudaStreamGetCaptureInfo_v3;
 constexpr auto get_dependents = cudaGraphNodeGetDependentNodes_v2;
+constexpr auto get_dependencies = cudaGraphNodeGetDependencies_v2;
 constexpr auto remove_edges = cudaGraphRemoveDependencies_v2;
 constexpr auto add_edges = cudaGraphAddDependencies_v2;
 #endif
@@ -41,7 +43,8 @@ void loosen_edge(cudaGraph_t graph, cudaGraphNode_t probe) {
   cudaGraphNode_t next = nullptr;
   cudaGraphEdgeData edge{};
   check(get_dependents(probe, &next, &edge, &count), "read a probe's edge");
-  if (edge.type != cudaGraphDependencyTypeDefault || !may_start_early(next)) return;
+  check(get_dependencies(next, nullptr, nullptr, &count), "count a kernel's edges");
+  if (count != 1 || edge.type != cudaGraphDependencyTypeDefault || !may_start_early(next)) return;
   check(remove_edges(graph, &probe, &next, &edge, 1), "loosen a probe's edge");
   edge.type = cudaGraphDependencyTypeProgrammatic;
   edge.from_port = cudaGraphKernelNodePortProgrammatic;

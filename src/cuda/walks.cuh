@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-#include "src/cuda/block_sums.cuh"
+#include "src/cuda/plain_sums.cuh"
 
 namespace gradaudit::cuda {
 

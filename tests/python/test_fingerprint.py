@@ -113,6 +113,16 @@ def test_every_bit_pattern_decodes_as_torch_does(dtype, device):
     assert observe(tensor.to(device)).hash == observe(tensor.float()).hash
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_subnormals_and_zeros_among_ordinary_values_keep_their_bits(dtype, device):
+    patterns = torch.arange(2**16).to(torch.int16).view(dtype)
+    ordinary = patterns[patterns.abs() < 1000]
+    tensor = ordinary[torch.randperm(len(ordinary), generator=torch.Generator().manual_seed(0))]
+    seen = observe(tensor.to(device))
+    assert seen.hash == observe(tensor.float()).hash
+    assert_matches_reference(seen, as_float64(tensor))
+
+
 def test_packed_float4_counts_both_halves(device):
     packed = torch.arange(256, dtype=torch.uint8, device=device)[::3]
     sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
