@@ -20,7 +20,7 @@ void observe(const at::Tensor& tensor, const Site& site, RecorderId recorder,
 
 // The same for many tensors, with few kernels. `sites` has one for each.
 void observe_together(std::span<const at::Tensor> tensors, std::span<const Site> sites,
-                      RecorderId recorder);
+                      RecorderId id);
 
 // Records the gradient that reaches a tensor that is no leaf, by a hook on the node that made it.
 // An inserted node would forbid in-place ops on the tensor, and reorder sums of gradients.

@@ -81,11 +81,10 @@ void Log::place(std::vector<cuda::Entry> entries, std::vector<Placed>& placed) {
   for (cuda::Entry& entry : entries) {
     const auto pending = pending_.find(entry.ticket);
     const auto& [labels, captured] = pending->second;
+    decltype(Record::values) values;
+    if (entry.values) values = std::make_shared<std::vector<std::byte>>(std::move(*entry.values));
     for (const auto& [ticket, label] : labels) {
-      Record record{label, entry.fingerprint, nullptr};
-      if (entry.values) {
-        record.values = std::make_shared<std::vector<std::byte>>(std::move(*entry.values));
-      }
+      Record record{label, entry.fingerprint, values};
       Place place{.ticket = ticket};
       if (captured) {
         record.replay = static_cast<int>(entry.launch);

@@ -114,7 +114,6 @@ void bind_audit(py::module_& module) {
       .value("AS_WRITTEN", Stage::AsWritten);
 
   py::class_<Jitter>(module, "Jitter")
-      .def(py::init<std::uint64_t, bool>())
       .def_readonly("seed", &Jitter::seed)
       .def_readonly("first_step", &Jitter::first_step)
       .def_readonly("mirrored", &Jitter::mirrored);

@@ -72,7 +72,6 @@ class Jitter:
     seed: int
     mirrored: bool
     first_step: int
-    def __init__(self, seed: int, mirrored: bool, /) -> None: ...
 
 class Variant:
     capturing_steps: set[int]

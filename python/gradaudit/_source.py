@@ -24,6 +24,8 @@ def _owner(filename: str) -> _Owner:
     path = Path(filename)
     if any(path.is_relative_to(Path(file).parent) for file in (torch.__file__, __file__)):
         return _Owner.MACHINERY
+    if filename.startswith("<eval_with_key>") or "torchinductor_" in filename:  # Compiled code.
+        return _Owner.MACHINERY
     if {"site-packages", "dist-packages"} & set(path.parts):
         return _Owner.LIBRARY
     if filename.startswith("<frozen") or path.is_relative_to(sysconfig.get_path("stdlib")):

@@ -275,3 +275,23 @@ def test_the_users_own_compile_inside_a_cuda_graph():
 
     (finding,) = gradaudit.audit(train(before_step=decay)).findings
     assert (finding.cause, finding.evidence["stage"]) == ("frozen_scalar", "cuda_graphs")
+
+
+def test_an_error_in_generated_code_points_at_the_users_line():
+    def failing_backend(graph, _inputs):
+        output = next(node for node in graph.graph.nodes if node.op == "output")
+        with graph.graph.inserting_before(output):
+            graph.graph.call_function(torch._assert, (False, "a fault of the compiler"))
+        graph.recompile()
+        return graph.forward
+
+    def train(run):
+        model = torch.nn.Linear(2, 2)
+        run.watch(model)
+        call = model if run.is_reference else torch.compile(model, backend=failing_backend)
+        with run.step():
+            call(torch.ones(2)).sum().backward()
+
+    [finding] = gradaudit.audit(train, backend="compile", device="cpu").findings
+    assert "a fault of the compiler" in finding.message
+    assert finding.evidence["source"]["code"] == "call(torch.ones(2)).sum().backward()"
