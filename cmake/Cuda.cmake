@@ -4,7 +4,7 @@ if(NOT GRADAUDIT_CUDA OR (GRADAUDIT_CUDA STREQUAL "AUTO" AND TORCH_ROOT AND NOT 
   return()
 endif()
 
-set(advice "Install the CUDA Toolkit 12 or later, or set GRADAUDIT_CUDA=OFF in the environment to "
+set(advice "Install the CUDA Toolkit 12.4 or later, or set GRADAUDIT_CUDA=OFF in the environment to "
   "build for the CPU alone.")
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
@@ -35,7 +35,7 @@ if(DEFINED ENV{CUDACXX})
   endif()
 endif()
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
   message(FATAL_ERROR "This nvcc, ${CMAKE_CUDA_COMPILER_VERSION}, is too old. " ${advice})
 endif()
 

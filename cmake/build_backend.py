@@ -107,8 +107,8 @@ def _has_nvcc() -> bool:
     said = (
         subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout if nvcc else ""
     )
-    release = re.search(r"release (\d+)", said)
-    return release is not None and int(release[1]) >= 12
+    release = re.search(r"release (\d+)\.(\d+)", said)
+    return release is not None and (int(release[1]), int(release[2])) >= (12, 4)
 
 
 def _nvcc_of_wheel() -> Path | None:

@@ -1,8 +1,8 @@
 // Kernels that keep a probed tensor's values in device memory.
 #include <algorithm>
 
+#include "src/cuda/check.h"
 #include "src/cuda/ring.h"
-#include "src/cuda/runtime.h"
 
 namespace gradaudit::cuda {
 namespace {

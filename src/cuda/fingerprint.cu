@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <array>
 
+#include "src/cuda/check.h"
 #include "src/cuda/kernel.cuh"
-#include "src/cuda/runtime.h"
 
 namespace gradaudit::cuda {
 namespace {

@@ -1,6 +1,6 @@
 // The kernel that hands entries which the host has read back to the ring.
+#include "src/cuda/check.h"
 #include "src/cuda/ring.h"
-#include "src/cuda/runtime.h"
 
 namespace gradaudit::cuda {
 namespace {

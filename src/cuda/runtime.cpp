@@ -4,8 +4,6 @@
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <stdexcept>
-#include <string>
 #include <utility>
 
 #include "src/cuda/device_log.h"
@@ -31,12 +29,6 @@ Ledger& ledger() {
 }
 
 }  // namespace
-
-void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would be blamed for it.
-  throw std::runtime_error(std::string("could not ") + action + ": " + cudaGetErrorString(status));
-}
 
 Scope::Scope(int device) : device_(device) {
   check(cudaGetDevice(&previous_device_), "find the current CUDA device");

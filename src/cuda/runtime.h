@@ -7,12 +7,10 @@
 #include <memory>
 #include <vector>
 
+#include "src/cuda/check.h"
 #include "src/site.h"
 
 namespace gradaudit::cuda {
-
-// Throws "could not <action>: <CUDA's reason>".
-void check(cudaError_t status, const char* action);
 
 // Selects a device, and lets this thread allocate and wait for its own streams while another
 // stream is capturing.

@@ -45,7 +45,7 @@ def test_another_torch_gets_the_command_that_mends_it(origin, source, monkeypatc
     ("cuda", "nvcc", "setting", "wanted"),
     [
         ("'13.0'", "13.0", "", []),
-        ("'13.0'", "11.8", "", ["cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.*"]),
+        ("'13.0'", "12.2", "", ["cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.*"]),
         ("'13.0'", "11.8", "OFF", []),
         ("None", "11.8", "", []),
     ],
