@@ -139,6 +139,26 @@ TEST_F(CudaLog, AgreesWithTheCpuWhenEveryWarpHasSeveralTiles) {
   expect_alike(read(log).records.at(0).fingerprint, fingerprint(values));
 }
 
+TEST_F(CudaLog, AgreesWithTheCpuOnOrdinary16BitValues) {
+  std::mt19937 generator(0);  // NOLINT(*-random-generator-seed,cert-*): seeded on purpose.
+  std::vector<std::uint16_t> bits(2'200'000);
+  for (std::uint16_t& one : bits) one = generator() & (generator() % 9 == 0 ? 0x8000U : 0xBFFFU);
+  const auto device = upload(bits);
+  const std::vector<std::pair<Shape, Shape>> layouts = {{{100'003}, {1}},
+                                                        {{30, 12, 64}, {64, 1920, 1}},
+                                                        {{1030, 2056}, {1, 1030}},
+                                                        {{1031, 2056}, {1, 1031}}};
+  Log log;
+  for (const DType dtype : {DType::BFloat16, DType::Float16}) {
+    for (const auto& [shape, strides] : layouts) {
+      SCOPED_TRACE(std::string(info(dtype).name) + " " + ::testing::PrintToString(shape));
+      append(log, "x", {device.get(), dtype, shape, strides}, stream, false);
+      expect_alike(read(log).records.at(0).fingerprint,
+                   cpu::fingerprint({bits.data(), dtype, shape, strides}));
+    }
+  }
+}
+
 TEST_F(CudaLog, AgreesWithTheCpuOnLargeTensorsWhoseRowsAreNeighbours) {
   const std::vector<std::pair<Shape, Shape>> layouts = {
       {{1030, 2056}, {1, 1030}},              // Transposed, with a short last group of rows.
