@@ -59,10 +59,11 @@ class MaximumOfRecomputed(nn.Module):
     def __init__(self):
         super().__init__()
         self.fc = nn.Linear(16, 16, dtype=torch.bfloat16)
-        self.act = nn.Tanh()
+        self.act = nn.ReLU()
 
     def forward(self, x, _step):
-        return self.act(self.fc(x.bfloat16())).amax(1)
+        x = x.bfloat16()
+        return self.act(x + self.fc(x)).amax(1)
 
 
 def steps(model, forward, step=torch.enable_grad):
