@@ -62,6 +62,11 @@ def storage_id(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
+def is_symbolic_zero(tensor: torch.Tensor) -> bool:
+    """Whether it is zeros without memory, as forward-mode AD and some derivatives make."""
+    return bool(tensor._is_zerotensor())
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and values of a COO tensor, coalesced or not."""
     return tensor._indices(), tensor._values()

@@ -101,7 +101,7 @@ class _EmulatedGraph:
 class _Action:
     call: Call
     grad_mode: bool  # The oneDNN LSTM writes its workspace only with gradients on.
-    outputs: list[torch.Tensor | None]  # None for one that lies in an argument's memory.
+    outputs: list[torch.Tensor | None]  # None for one without memory of its own.
 
     def __call__(self) -> None:
         torch.set_grad_enabled(self.grad_mode)
@@ -144,7 +144,8 @@ class _Recording(OpMode):
         if any(is_new) or not results or call.writes():
             args, kwargs = _tree.map_tensors((call.args, call.kwargs), self._freeze)
             outputs = [
-                graph.hold(r) if new else None for r, new in zip(results, is_new, strict=True)
+                graph.hold(output) if new and not _torch.is_symbolic_zero(output) else None
+                for output, new in zip(results, is_new, strict=True)
             ]
             frozen = Call(call.op, args, kwargs)
             graph.actions.append(_Action(frozen, torch.is_grad_enabled(), outputs))
