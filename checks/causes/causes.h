@@ -11,6 +11,7 @@ namespace gradaudit::causes {
 MaybeDiagnosis rebound_name(const Scene& read);
 MaybeDiagnosis rebound_argument(const Scene& read);
 MaybeDiagnosis frozen_index(const Scene& read);
+MaybeDiagnosis frozen_target(const Scene& read);
 MaybeDiagnosis frozen_host_scalar(const Scene& read);
 MaybeDiagnosis escaped_op(const Scene& read);
 MaybeDiagnosis overwritten_result(const Scene& read);
@@ -29,6 +30,7 @@ MaybeDiagnosis other_ops(const Scene& read);
 
 // Of the different outputs of one op, whose inputs do not explain them.
 MaybeDiagnosis frozen_setting(const Scene& written);
+MaybeDiagnosis frozen_constant(const Scene& written);
 MaybeDiagnosis other_draws(const Scene& written);
 
 // Of a parameter's gradient that only one run has.

@@ -46,6 +46,27 @@ std::string shortened(const std::string& text) {
   return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
 }
 
+// The same output of the same call in the other run, if that step makes the call as often there.
+std::optional<Spot> counterpart(const Spot& output, const Timeline& other) {
+  const auto calls = [&output](const Timeline& timeline) {
+    std::vector<std::size_t> found;
+    for (std::size_t at = 0; at < timeline.moments().size(); ++at) {
+      const Moment& moment = timeline.moments()[at];
+      if (moment.step == output.moment().step && same_call(*moment.op, output.op())) {
+        found.push_back(at);
+      }
+    }
+    return found;
+  };
+  const std::vector<std::size_t> own = calls(*output.timeline);
+  const std::vector<std::size_t> theirs = calls(other);
+  if (own.size() != theirs.size()) return std::nullopt;
+  const std::size_t at = theirs[std::ranges::find(own, output.at) - own.begin()];
+  const std::vector<Use>& outputs = other.moments()[at].op->outputs;
+  if (outputs.size() != output.op().outputs.size()) return std::nullopt;
+  return Spot{&other, at, &outputs[output.use - output.op().outputs.data()]};
+}
+
 }  // namespace
 
 MaybeDiagnosis frozen_setting(const Scene& written) {
@@ -89,6 +110,38 @@ MaybeDiagnosis frozen_index(const Scene& read) {
     if (auto diagnosis = frozen_setting({*eager, *replayed})) return diagnosis;
   }
   return {};
+}
+
+MaybeDiagnosis frozen_target(const Scene& read) {
+  for (const bool in_eager : {true, false}) {
+    const Spot& own = in_eager ? read.reference : read.candidate;
+    const Timeline& other = *(in_eager ? read.candidate : read.reference).timeline;
+    // Back through the writes of parts, as far as the last of the whole.
+    Spot from = own;
+    for (auto writer = from.writer(); writer; writer = from.writer()) {
+      if (writer->use->argument.empty()) break;
+      if (const auto twin = counterpart(*writer, other)) {
+        const Scene targets = in_eager ? Scene{*writer, *twin} : Scene{*twin, *writer};
+        if (auto diagnosis = frozen_index(targets)) return diagnosis;
+      }
+      if (element_count(writer->use->shape) >= element_count(own.use->shape)) break;
+      from.at = writer->at;
+    }
+  }
+  return {};
+}
+
+MaybeDiagnosis frozen_constant(const Scene& written) {
+  const Op& op = written.candidate.op();
+  if (!written.candidate.in_graph() || op.name != "aten.lift_fresh") return {};
+  return Diagnosis{
+      .cause = Cause::FrozenScalar,
+      .certain = same_call(op, written.reference.op()),
+      .source = op.source,
+      .message = concat("the graph replays the ", describe(*written.candidate.use),
+                        " that the host made at the capture; eager now makes other values"),
+      .fix = "make the tensor outside the graph, and pass it as an argument",
+      .evidence = {{"op", op.name}, {"shape", written.candidate.use->shape}}};
 }
 
 MaybeDiagnosis frozen_host_scalar(const Scene& read) {

@@ -15,6 +15,7 @@ using Rule = MaybeDiagnosis (*)(const Scene&);
 constexpr auto kOfReads = std::to_array<Rule>({
     causes::rebound_name,
     causes::frozen_index,
+    causes::frozen_target,
     causes::frozen_host_scalar,
     causes::escaped_op,
     causes::stream_race,
@@ -30,7 +31,8 @@ constexpr auto kOfReads = std::to_array<Rule>({
     causes::clobbered_memory,
 });
 
-constexpr auto kOfWrites = std::to_array<Rule>({causes::frozen_setting, causes::other_draws});
+constexpr auto kOfWrites =
+    std::to_array<Rule>({causes::frozen_setting, causes::frozen_constant, causes::other_draws});
 
 // An op whose output is this many times further off than any input has added an error of its own.
 constexpr double kGrowth = 8;

@@ -128,6 +128,23 @@ def batch_index(run: Run, fixed: bool) -> None:
             step(torch.tensor([index], device=run.device) if fixed else index)
 
 
+@bug
+def queue_position(run: Run, fixed: bool) -> None:
+    """A queue of recent outputs, as in contrastive learning, is written at a Python int."""
+    model, optimizer = classifier(run)
+    queue = torch.zeros(8, 6, 4, device=run.device)
+
+    @run.capture
+    def step(x: torch.Tensor, position: int | torch.Tensor) -> None:
+        features = model(x)
+        update(optimizer, (features - queue.mean(0)).square().mean())
+        queue[position] = features.detach()  # reported
+
+    for position, (x, _) in enumerate(batches(run)):
+        with run.step():
+            step(x, torch.tensor([position], device=run.device) if fixed else position)
+
+
 @gpu_bug
 def scalar_tensor_on_the_cpu(run: Run, fixed: bool) -> None:
     """A temperature is a tensor, but on the CPU, and kernels take such a scalar by value."""

@@ -4,6 +4,7 @@ import inspect
 from collections import namedtuple
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -128,6 +129,59 @@ def test_ops_that_only_look_like_syncs(device):
         return (logits * F.one_hot(y, 4))[y].sum()
 
     assert_bitwise(gradaudit.audit(loop(loss=loss), device=device, deterministic=False))
+
+
+def slope_of_absolute(model, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(model(x).abs().sum(), x, create_graph=True)[0]
+
+
+SYMBOLIC_ZEROS = {
+    "sgn": lambda model, x: model(x).sgn() * model(x),
+    "jvp": lambda model, x: torch.func.jvp(model, (x,), (torch.ones_like(x),))[1],
+    "double backward": slope_of_absolute,
+}
+
+
+@pytest.mark.parametrize("name", SYMBOLIC_ZEROS)
+def test_derivatives_that_are_zeros_without_memory(name, device):
+    train = loop(loss=lambda parts, x, _: SYMBOLIC_ZEROS[name](parts.model, x).square().mean())
+    assert_bitwise(gradaudit.audit(train, device=device))
+
+
+def cut_out(x, index):
+    x = x.clone()
+    x[:, index : index + 2] = 0
+    return x
+
+
+def cut_out_among_other_writes(x, index):
+    x = cut_out(x, index)
+    x[0] += 1
+    return x
+
+
+def cut_out_of_a_part(x, index):
+    return cut_out(x, index)[:, 3:7].repeat(1, 2)
+
+
+@pytest.mark.parametrize("change", [cut_out, cut_out_among_other_writes, cut_out_of_a_part])
+def test_a_write_at_a_frozen_index_is_named(change, device):
+    train = loop(loss=lambda parts, x, _: parts.model(change(x, parts.index)).square().mean())
+    [finding] = gradaudit.audit(train, device=device).findings
+    assert (finding.cause, finding.step) == ("frozen_scalar", 3)
+    assert finding.evidence["source"]["code"] == "x[:, index : index + 2] = 0"
+
+
+@pytest.mark.parametrize("size", [8, 800])
+def test_a_tensor_of_host_numbers_is_frozen(size):
+    def loss(parts, x, _):
+        noise = torch.from_numpy(np.random.rand(size // 8, 8)).float()
+        return parts.model(x + noise.mean(0)).square().mean()
+
+    [finding] = gradaudit.audit(loop(loss=loss), device="cpu").findings
+    assert (finding.cause, finding.step) == ("frozen_scalar", 3)
+    assert "from_numpy" in finding.evidence["source"]["code"]
 
 
 SYNCS = {
