@@ -1,23 +1,15 @@
 #include "checks/accumulation.h"
 
 #include <algorithm>
-#include <cmath>
-#include <map>
+#include <set>
 
+#include "checks/accumulation/batches.h"
 #include "checks/accumulation/reduction.h"
 #include "checks/accumulation/weights.h"
 #include "src/text.h"
 
 namespace gradaudit {
 namespace {
-
-double coarsest_eps(const Step& step) {
-  double eps = 0;
-  for (const Record& record : step.records) {
-    if (info(record.dtype).size >= 2) eps = std::max(eps, info(record.dtype).eps);
-  }
-  return eps;
-}
 
 // The line that wrote or dropped `.grad` just before a micro-batch.
 std::optional<Source> touching_line(const BrokenSum& broken, const Site& site, int step,
@@ -39,8 +31,9 @@ std::optional<Source> touching_line(const BrokenSum& broken, const Site& site, i
   return released->second;
 }
 
-std::optional<Finding> broken_sum(const Trace& trace, const Step& step, Explainer& explainer) {
-  std::optional<BrokenSum> broken = check_sums(find_windows(trace, step), step.index);
+std::optional<Finding> broken_sum(const std::vector<Window>& windows, const Step& step,
+                                  Explainer& explainer) {
+  std::optional<BrokenSum> broken = check_sums(windows, step.index);
   if (!broken) return std::nullopt;
   const Site site = broken->finding.site.value_or(Site{});
   broken->finding.source =
@@ -48,58 +41,26 @@ std::optional<Finding> broken_sum(const Trace& trace, const Step& step, Explaine
   return std::move(broken->finding);
 }
 
-// What all of a step's records of one site add up to, however the batch is split.
-struct Pooled {
-  double squares = 0;
-  double largest = 0;
-  std::int64_t elements = 0;
-  int records = 0;
-};
-
-std::map<Site, Pooled> pool(const Step& step) {
-  std::map<Site, Pooled> sites;
-  for (const Record& record : step.records) {
-    if (!is_forward(record.site.kind) || record.shape.empty()) continue;
-    Pooled& pooled = sites[record.site];
-    pooled.squares += record.fingerprint.norm * record.fingerprint.norm;
-    pooled.largest = std::max(pooled.largest, record.fingerprint.largest);
-    pooled.elements += element_count(record.shape);
-    ++pooled.records;
+// Parameters whose sum is broken on purpose, as in a running mean: it ends at the whole batch's
+// gradient, far nearer than the break would leave it.
+std::set<std::string> summed_otherwise(const std::vector<Window>& windows,
+                                       const std::vector<Window>& wholes) {
+  constexpr double kLargestRest = 0.05;
+  std::set<std::string> names;
+  for (const Window& window : windows) {
+    if (window.first_break() < 0 || window.final == nullptr) continue;
+    if (std::ranges::count(window.batches, Link::Doubles, &MicroBatch::link) > 0) continue;
+    const auto whole = std::ranges::find(wholes, window.name, &Window::name);
+    if (whole == wholes.end() || whole->first_break() >= 0 || whole->final == nullptr) continue;
+    const double error = distance(whole->final->fingerprint, window.final->fingerprint).relative();
+    if (error < kLargestRest * std::min(rounding_loss(window), 1.0)) names.insert(window.name);
   }
-  return sites;
+  return names;
 }
 
-bool is_other_data(const Pooled& whole, const Pooled& parts, DType dtype) {
-  const double slack = std::max(1e-5, 8 * info(dtype).eps);
-  return whole.elements == parts.elements &&
-         std::fabs(whole.squares - parts.squares) > slack * whole.squares;
-}
-
-// The first module that is given the same values in both runs, split or not, and returns others.
-std::optional<std::string> mixing_module(const Step& whole, const Step& split, const Facts& facts) {
-  const std::map<Site, Pooled> wholes = pool(whole);
-  const std::map<Site, Pooled> parts = pool(split);
-  const double slack = std::max(1e-3, 8 * coarsest_eps(whole));
-  const auto gap = [&](const Site& site) -> double {
-    const auto one = wholes.find(site);
-    const auto other = parts.find(site);
-    if (one == wholes.end() || other == parts.end() ||
-        one->second.elements != other->second.elements ||
-        one->second.records >= other->second.records) {
-      return NAN;
-    }
-    return std::max(std::fabs(other->second.squares / one->second.squares - 1),
-                    std::fabs(other->second.largest / one->second.largest - 1));
-  };
-  for (const Record& record : whole.records) {
-    std::string name(base_name(record.site));
-    if (record.site.kind != Kind::Value) continue;
-    if (facts.batch_norms.contains(name) ||
-        (gap({name, Kind::Input}) < slack / 8 && gap(record.site) > slack)) {
-      return name;
-    }
-  }
-  return facts.batch_norms.empty() ? std::nullopt : std::optional(*facts.batch_norms.begin());
+std::vector<Window> without(const std::set<std::string>& names, std::vector<Window> windows) {
+  std::erase_if(windows, [&names](const Window& window) { return names.contains(window.name); });
+  return windows;
 }
 
 }  // namespace
@@ -109,12 +70,18 @@ std::optional<Finding> find_accumulation_fault(const Parity& parity, int last_st
   const Trace& candidate = *parity.probed.trace;
   for (const Step& step : candidate.steps) {
     if (step.index > last_step) break;
-    if (auto finding = broken_sum(candidate, step, explainer)) return finding;
+    const std::vector<Window> windows = find_windows(candidate, step);
     const Step* whole = parity.reference->find_step(step.index);
-    if (!candidate.facts.has_other_reference || whole == nullptr) continue;
+    if (!candidate.facts.has_other_reference || whole == nullptr) {
+      if (auto finding = broken_sum(windows, step, explainer)) return finding;
+      continue;
+    }
+    const auto excused = summed_otherwise(windows, find_windows(*parity.reference, *whole));
+    if (auto finding = broken_sum(without(excused, windows), step, explainer)) return finding;
     const PooledWindows parts(candidate, step);
     const PooledWindows wholes(*parity.reference, *whole);
-    auto finding = check_weights(parts.windows(), wholes.windows(), step.index, coarsest_eps(step));
+    auto finding = check_weights(without(excused, parts.windows()), wholes.windows(), step.index,
+                                 coarsest_eps(step));
     if (!finding) continue;
     if (parts.ranks() > 1) {
       finding->details.push_back({"ranks", concat("these are the micro-batches of ", parts.ranks(),
@@ -131,7 +98,8 @@ void explain_by_sums(const Parity& parity, Explainer& explainer, Finding& findin
   const Step* got = parity.probed.trace->find_step(*finding.step);
   if (expected == nullptr || got == nullptr || finding.site->kind == Kind::ParamGrad) return;
   if (check_sums(find_windows(*parity.reference, *expected), expected->index)) return;
-  const std::optional<Finding> sums = broken_sum(*parity.probed.trace, *got, explainer);
+  const std::optional<Finding> sums =
+      broken_sum(find_windows(*parity.probed.trace, *got), *got, explainer);
   if (!sums) return;
   finding.evidence.update(sums->evidence);
   finding.details.insert(finding.details.begin(), sums->details.begin(), sums->details.end());
@@ -160,53 +128,16 @@ std::optional<Obstacle> dropout_obstacle(Runs& runs, const Trace& reference, con
       "alone"};
 }
 
-void explain_by_batches(const Parity& parity, Finding& finding) {
-  if (!finding.step || finding.cause == Cause::StartState) return;
-  const Step* whole = parity.reference->find_step(*finding.step);
-  const Step* split = parity.probed.trace->find_step(*finding.step);
-  if (whole == nullptr || split == nullptr) return;
-  const std::map<Site, Pooled> parts = pool(*split);
-  const auto first = std::ranges::find_if(whole->records, [&parts](const Record& record) {
-    return !record.shape.empty() && parts.contains(record.site);
-  });
-  const auto rows = [&first](const Step& step) {
-    std::int64_t total = 0;
-    for (const Record& record : step.records)
-      total += record.site == first->site && !record.shape.empty() ? record.shape[0] : 0;
-    return total;
-  };
-  const auto ranks = std::ssize(parity.probed.trace->ranks);
-  // A reference may take the batches of all ranks whole.
-  if (first != whole->records.end() && rows(*split) < rows(*whole) &&
-      rows(*split) * ranks != rows(*whole)) {
-    finding.cause = Cause::MicroBatchLost;
-    finding.message = concat("the micro-batches bring ", rows(*split), " rows to ",
-                             first->site.name, ", and the whole batch ", rows(*whole));
-    finding.fix = "run every micro-batch of the batch, a short last one too";
-  } else if (first != whole->records.end() && first->site.kind == Kind::Input &&
-             is_other_data(pool(*whole).at(first->site), parts.at(first->site), first->dtype)) {
-    finding.cause = Cause::WrongForward;
-    finding.message = "the two runs were fed different inputs: the micro-batches that reach " +
-                      first->site.name + " do not make up the whole batch";
-    finding.fix = "give both the same samples for each update";
-    finding.evidence["different_inputs"] = true;
-  } else if (const auto module = mixing_module(*whole, *split, parity.probed.trace->facts)) {
-    finding.cause = Cause::BatchStatistics;
-    finding.site = Site{*module, Kind::Value};
-    finding.measure.clear();
-    finding.details.clear();
-    finding.evidence = Json::object();
-    finding.message = concat(
-        *module, " mixes the samples of a batch, so micro-batches do not add up to the whole");
-    finding.fix = "use GroupNorm or LayerNorm, put the layer in eval mode, or allow this cause";
-  }
-}
-
-std::optional<Obstacle> no_accumulation_obstacle(const Trace& candidate) {
+std::optional<Obstacle> no_accumulation_obstacle(const Trace& reference, const Trace& candidate) {
   if (candidate.facts.hides_micro_batches && candidate.facts.has_other_reference) return {};
   for (const Step& step : candidate.steps) {
     const auto accumulates = [](const Window& window) { return window.batches.size() > 1; };
     if (std::ranges::any_of(find_windows(candidate, step), accumulates)) return std::nullopt;
+    // A loop may add up losses, or gradients that it holds itself. Their result was compared.
+    const Step* whole = reference.find_step(step.index);
+    if (candidate.facts.has_other_reference && whole != nullptr && is_split(*whole, step)) {
+      return std::nullopt;
+    }
   }
   return Obstacle{"no step was seen to add two finite micro-batches into one update",
                   "put all micro-batches of an update in one run.step(), and keep the kinds "

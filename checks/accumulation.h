@@ -19,13 +19,11 @@ std::optional<Finding> find_accumulation_fault(const Parity& parity, int last_st
 // its contributions and the reference's is, adds the weights, and the cause if it has none yet.
 void explain_by_sums(const Parity& parity, Explainer& explainer, Finding& finding);
 
-// For gradients that differ from the whole batch's at any weights. Dropout makes the two
-// incomparable; a layer that mixes a batch's samples is a cause.
+// For gradients that differ from the whole batch's at any weights, if dropout makes them so.
 std::optional<Obstacle> dropout_obstacle(Runs& runs, const Trace& reference, const Root& root);
-void explain_by_batches(const Parity& parity, Finding& finding);
 
 // If no step had two micro-batches that could be checked.
-std::optional<Obstacle> no_accumulation_obstacle(const Trace& candidate);
+std::optional<Obstacle> no_accumulation_obstacle(const Trace& reference, const Trace& candidate);
 
 // If gradients are summed in a 16-bit type.
 std::optional<Finding> accumulator_note(const Trace& candidate);

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "checks/accumulation.h"
+#include "checks/accumulation/batches.h"
 #include "checks/capture_path.h"
 #include "checks/causes/causes.h"
 #include "checks/compilation.h"
@@ -251,7 +252,8 @@ Report conclude(const Config& config, Runs& runs, Parity& parity) {
     report.obstacles = find_obstacles(config, reference, candidate, comparison, report);
   }
   if (accumulates && report.obstacles.empty()) {
-    if (auto obstacle = no_accumulation_obstacle(candidate)) report.obstacles.push_back(*obstacle);
+    if (auto obstacle = no_accumulation_obstacle(reference, candidate))
+      report.obstacles.push_back(*obstacle);
   }
   report.bitwise = !path && !comparison.outcomes.empty() && comparison.bitwise() &&
                    parity.bare.comparison.bitwise();

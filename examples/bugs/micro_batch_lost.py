@@ -1,13 +1,13 @@
 """A micro-batch's contribution is absent from the gradient.
 
-The evidence is a `.grad` that equals the latest contribution alone, or micro-batches that have
-fewer rows than the whole batch.
+The evidence is a `.grad` that equals the latest contribution alone, micro-batches that have
+fewer rows than the whole batch, or outputs that no backward reaches.
 """
 
 import torch
 from torch.nn.functional import cross_entropy
 
-from gallery import accumulation_bug, bug, classifier, micro_batches
+from gallery import accumulation_bug, against, bug, classifier, micro_batches, whole_batches
 from gradaudit import Run
 
 
@@ -36,6 +36,18 @@ def one_parameter_overwritten(run: Run, fixed: bool) -> None:
                 if weight.grad is not None and not fixed:
                     weight.grad.zero_()  # reported
                 (cross_entropy(model(x), y) / len(parts)).backward()
+            optimizer.step()
+
+
+@against(whole_batches)
+def backward_after_the_loop(run: Run, fixed: bool) -> None:
+    """The backward stands after the loop over micro-batches, and gets the last loss alone."""
+    model, optimizer = classifier(run)
+    for parts in micro_batches(run):
+        with run.step():
+            optimizer.zero_grad()
+            losses = [cross_entropy(model(x), y) / len(parts) for x, y in parts]
+            (torch.stack(losses).sum() if fixed else losses[-1]).backward()
             optimizer.step()
 
 

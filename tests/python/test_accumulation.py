@@ -133,6 +133,7 @@ def test_dropout_is_named_as_the_obstacle():
 def test_a_loop_that_accumulates_nothing_is_inconclusive():
     report = gradaudit.audit(language_loop([64], lambda _: 1), check="accumulation", device="cpu")
     assert report.verdict == "inconclusive"
+    assert audit([64], lambda _: 1).verdict == "inconclusive"
 
 
 def mlp_loop(parts, *, make=mlp, dtype=torch.float32, prepare=None, rows=12):
@@ -166,6 +167,53 @@ def test_a_custom_layer_that_mixes_samples_and_a_missing_micro_batch():
     assert [(f.cause, f.site) for f in report.findings] == [("batch_statistics", "1")]
     report = gradaudit.audit(mlp_loop(2, rows=8), reference=mlp_loop(1), **settings)
     assert [f.cause for f in report.findings] == ["micro_batch_lost"]
+
+
+def running_mean(parameters, losses, fault):
+    for count, loss in enumerate(losses, 1):
+        if count > 1:
+            torch._foreach_mul_([p.grad for p in parameters], (count - 1) / count * fault)
+        (loss / count).backward()
+
+
+def held_by_the_loop(parameters, losses, fault):
+    shares = [torch.autograd.grad(loss / len(losses), parameters) for loss in losses]
+    for parameter, own in zip(parameters, zip(*shares, strict=True), strict=True):
+        parameter.grad = own[0] * fault + sum(own[1:])
+
+
+def moved_out_and_back(parameters, losses, fault):
+    totals = [0] * len(parameters)
+    for loss in losses:
+        (loss / len(losses)).backward()
+        for i, parameter in enumerate(parameters):
+            totals[i], parameter.grad = totals[i] * fault + parameter.grad, None
+    for parameter, total in zip(parameters, totals, strict=True):
+        parameter.grad = total
+
+
+@pytest.mark.parametrize("gather", [running_mean, held_by_the_loop, moved_out_and_back])
+@pytest.mark.parametrize(("fault", "verdict"), [(1, "pass"), (0.999, "fail"), (0.5, "fail")])
+def test_other_ways_to_gather_are_held_to_their_result(gather, fault, verdict, device):
+    def train(run):
+        model = mlp().to(run.device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run.watch(model, optimizer)
+        for x in torch.randn(3, 12, 8, device=run.device):
+            with run.step():
+                losses = [F.softplus(model(part)).sum() / 4 for part in x.chunk(3)]
+                gather(list(model.parameters()), losses, fault)
+                optimizer.step()
+                optimizer.zero_grad()
+
+    report = gradaudit.audit(train, reference=mlp_loop(1), check="accumulation", device=device)
+    assert report.verdict == verdict, report
+
+
+def test_a_broken_sum_that_the_reference_shares_is_no_excuse():
+    train, reference = (language_loop([64] * 4, lambda _: 0.25, clear_at=2) for _ in range(2))
+    report = gradaudit.audit(train, reference=reference, check="accumulation", device="cpu")
+    assert_weights(report, "micro_batch_lost", [0, 0, 1, 1], bf16=False)
 
 
 def test_a_note_says_what_a_bf16_accumulator_lost(device):
