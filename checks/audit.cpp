@@ -168,7 +168,11 @@ void add_failure(const Config& config, const Parity& parity, Report& report) {
     return;
   }
   const auto& failure = probed ? probed : bare;
-  if (failure && !file(config, describe_failure(*failure), report) && report.summary.empty()) {
+  const Facts& facts = parity.bare.trace->facts;
+  const bool is_compiled = facts.compilation.graphs > 0 || facts.backend == "compile" ||
+                           facts.backend == "reduce-overhead";
+  if (failure && !file(config, describe_failure(*failure, is_compiled), report) &&
+      report.summary.empty()) {
     report.summary = failure->step ? concat("the candidate stopped in step ", *failure->step)
                                    : "the candidate stopped outside a step";
   }

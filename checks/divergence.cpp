@@ -153,7 +153,7 @@ Finding describe_divergence(const Outcome& fault, const Comparison& comparison) 
   return finding;
 }
 
-Finding describe_failure(const Failure& failure) {
+Finding describe_failure(const Failure& failure, bool is_compiled) {
   Finding finding;
   finding.cause = Cause::NotCapturable;
   finding.step = failure.step;
@@ -162,13 +162,20 @@ Finding describe_failure(const Failure& failure) {
   finding.fix = failure.fix;
   if (finding.fix.empty()) {
     finding.fix =
-        "the reference ran without this error; keep host syncs and changing shapes out of the "
-        "captured code";
+        concat("the reference ran without this error; ",
+               is_compiled ? "keep this code out of the graph with torch.compiler.disable"
+                           : "keep host syncs and changing shapes out of the captured code");
   }
   finding.evidence["traceback"] = failure.traceback;
   if (!failure.fix.empty()) return finding;
+  std::vector<Detail>& shown = finding.details;
   std::istringstream lines(failure.traceback);
-  for (std::string line; std::getline(lines, line);) finding.details.push_back({"", line});
+  for (std::string line; std::getline(lines, line);) shown.push_back({"", line});
+  constexpr std::ptrdiff_t kAtEachEnd = 20;  // The compiler's frames run to hundreds of lines.
+  if (const std::ptrdiff_t cut = std::ssize(shown) - 2 * kAtEachEnd; cut > 1) {
+    shown.erase(shown.begin() + kAtEachEnd + 1, shown.end() - kAtEachEnd);
+    shown[kAtEachEnd].text = concat("... ", cut, " more lines are in evidence.traceback ...");
+  }
   return finding;
 }
 

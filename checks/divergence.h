@@ -10,7 +10,7 @@ namespace gradaudit {
 // `fault` is one of `comparison`'s outcomes.
 Finding describe_divergence(const Outcome& fault, const Comparison& comparison);
 
-Finding describe_failure(const Failure& failure);
+Finding describe_failure(const Failure& failure, bool is_compiled);
 
 void add_error_map(Finding& finding, const ErrorMap& map);
 

@@ -5,11 +5,13 @@ Dynamo takes seconds to import, so each function imports it.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
+from gradaudit import _torch
 from gradaudit._errors import ConfigError
 from gradaudit._patching import patched
 
@@ -28,12 +30,61 @@ def settings_for_audit(*, probed: bool) -> Iterator[None]:
     torch.compiler.reset()
     with ExitStack() as stack:
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        if torch.__version__ < "2.13":
+            stack.enter_context(_eager_order_of_draws())
         if probed:
             limits = ("recompile_limit", "accumulated_recompile_limit")
             stack.enter_context(
                 torch._dynamo.config.patch(dict.fromkeys(limits, _RECOMPILES_WITH_PROBES))
             )
             stack.enter_context(_device_of_probes())
+        yield
+
+
+def _eager_order_of_draws() -> AbstractContextManager[None]:
+    """Before torch 2.13, Inductor reorders random ops even under `fallback_random`, as in the two
+    halves of an nn.Transformer, and may lay out a dropout's mask in another order."""
+    entry = torch._TorchCompileInductorWrapper
+    compile_graph = entry.__call__
+
+    def compile_in_order(*args: Any, **kwargs: Any) -> Any:
+        with _inductor_keeping_draws():  # Only now, since Inductor takes seconds to import.
+            return compile_graph(*args, **kwargs)
+
+    return patched(entry, "__call__", compile_in_order)
+
+
+@contextmanager
+def _inductor_keeping_draws() -> Iterator[None]:
+    from torch._inductor import lowering, scheduler
+    from torch._inductor.fx_passes import post_grad
+    from torch._inductor.virtualized import V
+
+    find_dependencies = scheduler.Scheduler.compute_dependencies
+    reorder = post_grad.reorder_for_locality
+
+    def draws(op: Any) -> bool:
+        return isinstance(op, _torch.OpOverload) and _torch.draws_random_numbers(op)
+
+    def chain_draws(schedule: Any) -> None:
+        nodes = [n for n in schedule.nodes if draws(getattr(n.node, "op_overload", None))]
+        for earlier, later in pairwise(nodes):
+            V.graph.additional_buffer_deps[later.get_name()].update(earlier.get_buffer_names())
+        find_dependencies(schedule)
+
+    def reorder_without_draws(graph: torch.fx.Graph) -> None:
+        if sum(draws(node.target) for node in graph.nodes) < 2:
+            reorder(graph)
+
+    mask_layout = {torch.ops.aten.native_dropout.default: lowering.constrain_to_fx_strides}
+    layouts = lowering._maybe_layout_constraints | mask_layout
+    config: Any = torch.compiler.config
+    with (
+        patched(scheduler.Scheduler, "compute_dependencies", chain_draws),
+        patched(post_grad, "reorder_for_locality", reorder_without_draws),
+        patched(lowering, "_maybe_layout_constraints", layouts),
+        config.patch(cache_key_tag=f"{config.cache_key_tag}gradaudit"),
+    ):
         yield
 
 

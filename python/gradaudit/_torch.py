@@ -158,6 +158,11 @@ def runs_hooks(file: str) -> bool:
     return file.removeprefix(_FOLDER) in ("nn/modules/module.py", "optim/optimizer.py")
 
 
+def is_under_transform() -> bool:
+    """Whether vmap or another transform of torch.func is running. Dynamo can trace this."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def constant_when_traced(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

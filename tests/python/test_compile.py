@@ -295,3 +295,53 @@ def test_an_error_in_generated_code_points_at_the_users_line():
     [finding] = gradaudit.audit(train, backend="compile", device="cpu").findings
     assert "a fault of the compiler" in finding.message
     assert finding.evidence["source"]["code"] == "call(torch.ones(2)).sum().backward()"
+    assert "torch.compiler.disable" in finding.fix
+
+
+def test_a_long_traceback_is_cut_in_the_text_alone():
+    def refusing_backend(_graph, _inputs):
+        raise RuntimeError("no\n" * 100 + "the last line")
+
+    def prepare(run, model):
+        return model if run.is_reference else torch.compile(model, backend=refusing_backend)
+
+    report = gradaudit.audit(model_loop(prepare=prepare), backend="compile", device="cpu")
+    assert report.findings[0].evidence["traceback"].count("no\n") >= 100
+    assert "the last line" in str(report)
+    assert str(report).count("\n") < 60
+
+
+class TwoBranches(nn.Module):
+    """Nothing but the generator orders the dropouts of one branch before the other's."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Transformer(8, 2, 1, 1, 8, batch_first=True)
+
+    def forward(self, x):
+        return self.net(x[None], x[None])[0]
+
+
+def test_independent_dropouts_draw_in_eagers_order(device):
+    train = model_loop(TwoBranches, steps=1)
+    gradaudit.audit(train, backend="compile", device=device).assert_ok()
+
+
+def test_random_ops_keep_their_order_without_gradients():
+    def train(run):
+        def forward(x):
+            early, late = torch.rand_like(x), torch.rand_like(x)
+            return (x @ late.T) @ early
+
+        forward = run.capture(forward)
+        with run.step():
+            run.probe(forward(torch.ones(4, 4)), "out")
+
+    gradaudit.audit(train, backend="compile", device="cpu").assert_ok()
+
+
+def test_modules_under_vmap_are_compiled_and_listed_as_not_checked():
+    train = model_loop(prepare=lambda run, model: run.capture(torch.vmap(model)))
+    report = gradaudit.audit(train, backend="compile", device="cpu", compile=AOT)
+    report.assert_ok()
+    assert any("vmap" in gap for gap in report.coverage["not_checked"])

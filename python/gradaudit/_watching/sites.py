@@ -46,8 +46,9 @@ def _declare(name: str) -> None:
         sites.probed_names.add(name)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+def _can_trace(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not _torch.is_under_transform()
 
 
 class Sites:
@@ -68,7 +69,7 @@ class Sites:
         self, tensor: torch.Tensor, name: str, kind: int, unless: torch.Tensor | None = None
     ) -> None:
         if torch.compiler.is_dynamo_compiling():
-            if _is_selected(name, kind) and _is_plain(tensor):
+            if _is_selected(name, kind) and _can_trace(tensor):
                 torch.ops.gradaudit.observe.default(tensor, name, kind, _RECORDER, unless)
         elif self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
             core.observe(_torch.local_part(tensor), name, kind, _RECORDER, unless)
@@ -91,7 +92,7 @@ class Sites:
         if not tensor.requires_grad:
             return
         if torch.compiler.is_dynamo_compiling():
-            if _is_selected(name, Kind.GRAD) and _is_plain(tensor):
+            if _is_selected(name, Kind.GRAD) and _can_trace(tensor):
                 torch.ops.gradaudit.observe_grad.default(tensor, name, _RECORDER)
         elif self.selects(name, Kind.GRAD) and _torch.is_distributed(tensor):
             tensor.register_hook(lambda grad: self.observe(grad, name, Kind.GRAD))
