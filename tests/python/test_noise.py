@@ -105,3 +105,14 @@ def test_noise_does_not_build_up_before_a_late_window():
     report = gradaudit.audit(train, backend="eager", device="cpu", steps={"from": 60, "to": 62})
     assert [finding.step for finding in report.findings] == [61]
     assert report.sensitivity < 1e-5
+
+
+def test_zeros_without_memory_get_no_jitter(device):
+    def loss(parts, x, _):
+        slope = torch.func.jvp(parts.model, (x,), (torch.ones_like(x),))[1]
+        mean = (slope * parts.model(x).sgn()).square().mean()
+        return mean if parts.run.is_reference else mean * (1 + 2**-23)
+
+    report = gradaudit.audit(loop(loss=loss), backend="eager", device=device)
+    report.assert_ok()
+    assert not report.bitwise
