@@ -30,6 +30,7 @@ def settings_for_audit(*, probed: bool) -> Iterator[None]:
     torch.compiler.reset()
     with ExitStack() as stack:
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        stack.enter_context(torch._dynamo.config.patch(use_numpy_random_stream=True))
         if torch.__version__ < "2.13":
             stack.enter_context(_eager_order_of_draws())
         if probed:

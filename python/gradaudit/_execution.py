@@ -118,7 +118,10 @@ class Execution(GraphListener):
 
     def run(self) -> core.Trace:
         try:
-            self._run_loop()
+            with _torch.dispatch_keys_restored():
+                self._run_loop()
+                if self._facts.failure:
+                    gc.collect()  # Guards that the error left open put back old keys as they die.
         finally:
             self._ended = True
             self._watcher.close()

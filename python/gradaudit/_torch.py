@@ -79,6 +79,11 @@ def below_autograd() -> Iterator[None]:
         yield
 
 
+def dispatch_keys_restored() -> AbstractContextManager[None]:
+    """A compiler that fails can leave keys on this thread, with which no op runs any more."""
+    return cast(AbstractContextManager[None], torch._C._PreserveDispatchKeyGuard())
+
+
 def is_really_capturing() -> bool:
     return torch.cuda.is_initialized() and bool(_really_capturing())
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -345,3 +346,23 @@ def test_modules_under_vmap_are_compiled_and_listed_as_not_checked():
     report = gradaudit.audit(train, backend="compile", device="cpu", compile=AOT)
     report.assert_ok()
     assert any("vmap" in gap for gap in report.coverage["not_checked"])
+
+
+def test_numpy_draws_stay_numpys():
+    def loss(parts, x, _):
+        return parts.model(x + torch.from_numpy(np.random.randn(8)).float()).square().mean()
+
+    train = loop(loss=loss, steps=2)
+    gradaudit.audit(train, backend="compile", device="cpu", compile=AOT).assert_ok()
+
+
+def test_dispatch_keys_that_a_failed_run_leaves_are_taken_off():
+    def prepare(run, model):
+        if not run.is_reference:  # As torch 2.11 does when it fails on an inference_mode block.
+            key = torch._C.DispatchKey.PythonDispatcher
+            torch._C._dispatch_tls_set_dispatch_key_included(key, True)
+        return model
+
+    report = gradaudit.audit(model_loop(prepare=prepare), backend="compile", device="cpu")
+    assert report.findings[0].cause == "not_capturable"
+    assert torch.ones(2).sum() == 2
