@@ -7,6 +7,15 @@ from gradaudit._backends.host_syncs import ON_DEVICE
 from gradaudit._errors import NotCapturableError
 from gradaudit._native import core
 
+# By words of CUDA's and torch's messages.
+_FIXES = {
+    "not permitted when stream is capturing": ON_DEVICE,
+    "Cannot copy between CPU and CUDA tensors during": (
+        "make such tensors on the device before the capture; torch.tensor, a list as an index, and "
+        "a number given to a distribution all copy from the host"
+    ),
+}
+
 
 def describe_failure(
     error: BaseException, step: int | None, end_error: BaseException | None
@@ -19,7 +28,7 @@ def describe_failure(
         message, fix = summary, error.fix
     else:
         message = f"the loop raised {type(error).__name__}: {summary}"
-        fix = ON_DEVICE if "not permitted when stream is capturing" in summary else ""
+        fix = next((fix for words, fix in _FIXES.items() if words in summary), "")
     frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     return core.Failure(
         step=step,

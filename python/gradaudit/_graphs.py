@@ -48,6 +48,7 @@ class Graphs:
     def __init__(self) -> None:
         self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._open: _OpenCapture | None = None
+        self._pools: set[tuple[int, ...]] = set()
         self.listeners: list[GraphListener] = []
         self.count = 0
         self.capturing = False
@@ -79,6 +80,14 @@ class Graphs:
         """Whether work that is enqueued now becomes part of the graph."""
         return self.emulating or _torch.is_really_capturing()
 
+    def pooled_memory(self) -> list[range]:
+        """The addresses that CUDA graphs keep for what their captures allocated."""
+        return [
+            range(segment["address"], segment["address"] + segment["total_size"])
+            for segment in (torch.cuda.memory_snapshot() if self._pools else [])
+            if tuple(segment["segment_pool_id"]) in self._pools
+        ]
+
     def references_held(self) -> Counter[int]:
         """How many tensors emulated graphs hold on each storage. A CUDA graph holds none."""
         held: Counter[int] = Counter()
@@ -103,6 +112,7 @@ class Graphs:
                 self.capturing = was_capturing
                 raise
             self._open = _OpenCapture(graph, torch.cuda.current_stream(), getattr(pool, "id", pool))
+            self._pools.add(tuple(self._open.pool))
             self._began(graph)
 
         def capture_end(graph: Any) -> None:

@@ -6,6 +6,7 @@ import itertools
 import random
 import sys
 import threading
+import time
 import warnings
 import weakref
 from pathlib import Path
@@ -142,13 +143,18 @@ def test_200_audits_do_not_grow_memory(device):
         for number in range(count):
             mistake = decay_rate_at_step_4 if number % 2 else None
             gradaudit.audit(loop(before_step=mistake), device=device)
-        return resident_bytes(), core.device_bytes()
+        return resident_bytes()
 
+    gc.collect()
+    on_device = core.device_bytes()
     before, after = audit(20), audit(200)
-    print(f"200 audits: {after[0] - before[0]} bytes more")
-    assert after[0] - before[0] < 4 << 20
-    # CUDA lets go of a graph on a thread of its own, so the last run's log may not be freed yet.
-    assert after[1] < 40 << 20
+    print(f"200 audits: {after - before} bytes more")
+    assert after - before < 4 << 20
+    for _ in range(100):  # CUDA lets go of a graph on a thread of its own.
+        if core.device_bytes() > on_device:
+            time.sleep(0.05)
+            core.free_retired()
+    assert core.device_bytes() <= on_device
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import gradaudit
-from loops import assert_bitwise, batches, mlp, sgd, where
+from loops import assert_bitwise, batches, loop, mlp, sgd, where
 
 pytestmark = pytest.mark.cuda
 
@@ -129,3 +129,19 @@ def test_a_busy_capture_stream_does_not_disturb_the_first_replays_draws():
                 call()
 
     assert_bitwise(gradaudit.audit(train))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_a_fuser_allocates_within_a_capture_is_not_freed_memory():
+    def scripted():
+        layers = torch.nn.Linear(8, 32), torch.nn.SiLU(), torch.nn.Linear(32, 4)
+        return torch.nn.Sequential(torch.jit.script(torch.nn.Sequential(*layers)))
+
+    gradaudit.audit(loop(model=scripted)).assert_ok()
+
+
+def test_a_copy_from_the_host_gets_its_own_fix():
+    train = loop(loss=lambda parts, x, _: parts.model(x)[:, [2, 0]].sum())
+    [finding] = gradaudit.audit(train).findings
+    assert finding.cause == "not_capturable"
+    assert "a list as an index" in finding.fix

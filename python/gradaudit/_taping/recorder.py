@@ -117,9 +117,16 @@ class TapeRecorder(GraphListener):
         if graph is None:
             return
         held = self._graphs.references_held()
-        for storage, (address, op) in list(graph.borrowed.items()):
-            if not self._storages[storage].is_alive_at(address, held[storage]):
-                del graph.borrowed[storage]
+        gone = [
+            storage
+            for storage, (address, _) in graph.borrowed.items()
+            if not self._storages[storage].is_alive_at(address, held[storage])
+        ]
+        # The graph's own memory seems borrowed if no op made it, as with TorchScript's fuser.
+        pooled = self._graphs.pooled_memory() if gone else []
+        for storage in gone:
+            address, op = graph.borrowed.pop(storage)
+            if not any(address in segment for segment in pooled):
                 self._taper.note_freed(storage, op, self._steps.upcoming())
 
     def _when(self) -> tuple[int, bool]:
