@@ -1,6 +1,7 @@
 #include "checks/audit.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "checks/accumulation.h"
@@ -178,12 +179,28 @@ void add_failure(const Config& config, const Parity& parity, Report& report) {
   }
 }
 
+bool is_only_a_phase(const Finding& finding) {
+  return finding.cause == Cause::WrongForward || finding.cause == Cause::WrongBackward ||
+         finding.cause == Cause::WrongUpdate;
+}
+
 // A reference that differs from itself as much as noise runs found can exceed their limits too.
 bool may_be_chance(const Finding& finding) {
-  const bool is_only_a_phase = finding.cause == Cause::WrongForward ||
-                               finding.cause == Cause::WrongBackward ||
-                               finding.cause == Cause::WrongUpdate;
-  return is_only_a_phase && !finding.evidence.value("reference_repeats", true);
+  return is_only_a_phase(finding) && !finding.evidence.value("reference_repeats", true);
+}
+
+// Where noise runs broke off, a difference in the lower half of the digits may well be rounding.
+void doubt_without_noise(const Parity& parity, Report& report) {
+  const std::optional<Root> root = first_root(parity);
+  if (!root || parity.noise_failure.empty()) return;
+  const Outcome& fault = *root->outcome;
+  if (fault.mismatch != Mismatch::Values || fault.limit > 0) return;
+  if (fault.error >= std::sqrt(info(fault.either().dtype).eps)) return;
+  if (std::erase_if(report.findings, is_only_a_phase) == 0) return;
+  report.obstacles.push_back(
+      {concat(describe(fault.site()), " is off by ", scientific(fault.error),
+              ", and rounding could not be measured: in a noise run, ", parity.noise_failure),
+       "let the loop run when its ops round otherwise, or give a tolerance in place of auto"});
 }
 
 void check_patterns(const Config& config, const Parity& parity) {
@@ -247,6 +264,7 @@ Report conclude(const Config& config, Runs& runs, Parity& parity) {
     add_disagreement(config, parity, report);
   }
   if (report.sensitivity >= 1) std::erase_if(report.findings, may_be_chance);
+  doubt_without_noise(parity, report);
   if (!report.findings.empty()) {
     report.verdict = Verdict::Fail;
     report.obstacles.clear();

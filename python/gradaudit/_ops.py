@@ -106,6 +106,10 @@ class OpMode(_torch.TorchDispatchMode):
     def handle(self, call: Call) -> Any:
         raise NotImplementedError
 
+    def handle_higher_order(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Such as flex_attention. No mode sees the ops within it."""
+        return op(*args, **kwargs)
+
     def __torch_dispatch__(
         self,
         func: Any,
@@ -116,5 +120,5 @@ class OpMode(_torch.TorchDispatchMode):
         if any(map(_torch.is_distributed_type, types)):
             return NotImplemented  # The DTensor turns it into local ops, which come back here.
         if not isinstance(func, _torch.OpOverload):
-            return func(*args, **(kwargs or {}))
+            return self.handle_higher_order(func, args, kwargs or {})
         return self.handle(Call(func, args, kwargs or {}))

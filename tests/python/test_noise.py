@@ -116,3 +116,14 @@ def test_zeros_without_memory_get_no_jitter(device):
     report = gradaudit.audit(loop(loss=loss), backend="eager", device=device)
     report.assert_ok()
     assert not report.bitwise
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1 + 2**-23, "inconclusive"), (1.01, "fail")])
+def test_a_loop_that_cannot_bear_noise_fails_only_beyond_doubt(scale, verdict):
+    def loss(parts, x, y):
+        assert torch.equal(x * 3, x * 3)
+        return F.cross_entropy(parts.model(x), y) * (1 if parts.run.is_reference else scale)
+
+    report = gradaudit.audit(loop(loss=loss), backend="eager", device="cpu")
+    assert report.verdict == verdict, report
+    assert "in a noise run, the loop raised AssertionError" in str(report)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -99,13 +100,14 @@ class _EmulatedGraph:
 
 @dataclass
 class _Action:
-    call: Call
+    op: object
+    run: Callable[[], Any]
     grad_mode: bool  # The oneDNN LSTM writes its workspace only with gradients on.
     outputs: list[torch.Tensor | None]  # None for one without memory of its own.
 
     def __call__(self) -> None:
         torch.set_grad_enabled(self.grad_mode)
-        for buffer, result in zip(self.outputs, _tree.tensors(self.call.run()), strict=True):
+        for buffer, result in zip(self.outputs, _tree.tensors(self.run()), strict=True):
             if buffer is not None:
                 self._store(buffer, result)
 
@@ -117,8 +119,7 @@ class _Action:
             buffer.copy_(result)
         else:
             raise NotCapturableError(
-                f"{self.call.op} gave {list(buffer.shape)} at the capture, and "
-                f"{list(result.shape)} now",
+                f"{self.op} gave {list(buffer.shape)} at the capture, and {list(result.shape)} now",
                 host_syncs.FIXED_SHAPES,
             )
 
@@ -148,7 +149,15 @@ class _Recording(OpMode):
                 for output, new in zip(results, is_new, strict=True)
             ]
             frozen = Call(call.op, args, kwargs)
-            graph.actions.append(_Action(frozen, torch.is_grad_enabled(), outputs))
+            graph.actions.append(_Action(call.op, frozen.run, torch.is_grad_enabled(), outputs))
+        return result
+
+    def handle_higher_order(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        args, kwargs = _tree.map_tensors((args, kwargs), self._freeze)
+        outputs: list[torch.Tensor | None] = [*map(self._graph.hold, _tree.tensors(result))]
+        again = partial(op, *args, **kwargs)
+        self._graph.actions.append(_Action(op, again, torch.is_grad_enabled(), outputs))
         return result
 
     def _freeze(self, tensor: torch.Tensor) -> torch.Tensor:
