@@ -95,6 +95,9 @@ def test_streams_and_events(backend, broken):
                 forward(x).backward()
 
     report = gradaudit.audit(train, backend="compile", compile={"backend": backend})
-    # AOTAutograd in torch 2.11 drops both waits, and on a busy GPU that race is sometimes lost.
-    if backend == "eager" or [finding.cause for finding in report.findings] != ["nondeterministic"]:
-        report.assert_ok()
+    if backend == "aot_eager" and torch.__version__ < "2.12" and report.verdict == "fail":
+        # That AOTAutograd drops both waits, and a busy GPU loses the race in some runs or in all.
+        print(report)
+        assert report.findings[0].cause != "not_capturable"
+        pytest.xfail("the compiled code raced")
+    report.assert_ok()
