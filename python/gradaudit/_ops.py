@@ -1,5 +1,7 @@
 """What one ATen call reads, writes and is told."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -102,6 +104,12 @@ class OpMode(_torch.TorchDispatchMode):
     """Hands every op to `handle`, on autograd's threads too."""
 
     supports_higher_order_operators = True
+
+    @contextmanager
+    def without_compiler(self) -> Iterator[None]:
+        """Enters the mode. Code compiled with `fullgraph` raises in one unless it is made eager."""
+        with torch.compiler.set_stance("force_eager"), self:
+            yield
 
     def handle(self, call: Call) -> Any:
         raise NotImplementedError

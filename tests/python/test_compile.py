@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import gradaudit
 import train_gpt
 from gradaudit._cli import main
-from loops import adam, assert_bitwise, batches, loop, mlp, sgd, where
+from loops import adam, assert_bitwise, batches, decay_rate_at_step_4, loop, mlp, sgd, where
 from models import STOCK, token_batches
 
 # It runs all of the compiler but Inductor, which takes most of the time.
@@ -366,3 +366,12 @@ def test_dispatch_keys_that_a_failed_run_leaves_are_taken_off():
     report = gradaudit.audit(model_loop(prepare=prepare), backend="compile", device="cpu")
     assert report.findings[0].cause == "not_capturable"
     assert torch.ones(2).sum() == 2
+
+
+@pytest.mark.parametrize("mistake", [None, decay_rate_at_step_4])
+def test_a_function_that_every_run_compiles_whole_can_be_taped(mistake):
+    squash = torch.compile(lambda x: x.tanh().square().mean(), backend="eager", fullgraph=True)
+    train = loop(loss=lambda parts, x, _: squash(parts.model(x)), before_step=mistake)
+    report = gradaudit.audit(train, device="cpu")
+    assert report.verdict == ("fail" if mistake else "pass"), report
+    assert [finding.cause for finding in report.findings] == ["frozen_scalar"] * bool(mistake)

@@ -31,7 +31,7 @@ class ReplayBackend(GraphBackend):
             stack.enter_context(_recording_generators(graph, self.device))
             stack.enter_context(graph.recording_resizes())
             syncs = stack.enter_context(host_syncs.refusing(self.device))
-            stack.enter_context(_Recording(graph, syncs))
+            stack.enter_context(_Recording(graph, syncs).without_compiler())
             stack.enter_context(self.graphs.emulated_capture(graph))
             self.graphs.emulated_replay(graph)
             return graph, call()

@@ -63,7 +63,7 @@ class TapeRecorder(GraphListener):
             if self._first_step is None:
                 yield
             else:
-                with _Mode(self._handle_eager):
+                with _Mode(self._handle_eager).without_compiler():
                     yield
         finally:
             for finalizer in self._finalizers:
