@@ -131,7 +131,7 @@ def test_a_busy_capture_stream_does_not_disturb_the_first_replays_draws():
     assert_bitwise(gradaudit.audit(train))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_what_a_fuser_allocates_within_a_capture_is_not_freed_memory():
     def scripted():
         layers = torch.nn.Linear(8, 32), torch.nn.SiLU(), torch.nn.Linear(32, 4)
