@@ -110,8 +110,7 @@ void jitter(std::string_view name, const std::vector<at::Tensor>& inputs,
   if (is_exact(name) && !copies) return;
   for (const at::Tensor& output : outputs) {
     ++seed;
-    const bool is_lazy = output.is_conj() || output.is_neg() || output._is_zerotensor();
-    if (why_unreadable(output) || output.numel() == 0 || is_lazy) continue;
+    if (why_unreadable(output) || output.numel() == 0 || is_lazy(output)) continue;
     const at::Tensor real = output.is_complex() ? at::view_as_real(output) : output;
     if (!real.is_floating_point() || real.element_size() < 2) continue;
     if (copies && (inputs.empty() || inputs.back().element_size() <= output.element_size()))

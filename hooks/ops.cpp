@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <string_view>
 
 #include "hooks/grad_hook.h"
@@ -50,31 +51,40 @@ bool is_readable(const at::Tensor& tensor, const Site& site, RecorderId id) {
   return false;
 }
 
+std::atomic<bool> only_mode_is_blind = false;
+
+// The dispatcher shows a probe to modes, unwraps tensors, and makes the values of lazy ones.
+bool needs_dispatcher(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kWrapped({c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
+  return c10::impl::TorchDispatchModeTLS::stack_len() > (only_mode_is_blind ? 1 : 0) ||
+         tensor.key_set().has_any(kWrapped) || is_lazy(tensor);
+}
+
+void send(const at::Tensor& tensor, const Site& site, RecorderId id, const at::Tensor* unless,
+          bool may_wait) {
+  static const auto op = find_op<decltype(observe_kernel)>("gradaudit::observe");
+  if (!is_readable(tensor, site, id)) return;
+  if (needs_dispatcher(tensor)) {
+    op.call(tensor, site.name, static_cast<std::int64_t>(site.kind), id,
+            unless != nullptr ? std::optional(*unless) : std::nullopt);
+  } else if (const auto recorder = find_recorder(id)) {
+    recorder->record(tensor, site, unless, may_wait);
+  }
+}
+
 }  // namespace
 
 void observe(const at::Tensor& tensor, const Site& site, RecorderId recorder,
              const at::Tensor* unless) {
-  static const auto op = find_op<decltype(observe_kernel)>("gradaudit::observe");
-  if (!is_readable(tensor, site, recorder)) return;
-  op.call(tensor, site.name, static_cast<std::int64_t>(site.kind), recorder,
-          unless != nullptr ? std::optional(*unless) : std::nullopt);
+  send(tensor, site, recorder, unless, false);
 }
 
 void observe_together(std::span<const at::Tensor> tensors, std::span<const Site> sites,
                       RecorderId id) {
   const auto recorder = find_recorder(id);
   if (!recorder) return;
-  const bool has_mode = c10::impl::TorchDispatchModeTLS::stack_len() > 0;
-  const auto observe_one = [&](const at::Tensor& tensor, const Site& site) {
-    // The dispatcher shows the op to modes, and makes the values of lazy tensors.
-    if (has_mode || tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor()) {
-      observe(tensor, site, id);
-    } else if (is_readable(tensor, site, id)) {
-      recorder->record(tensor, site, nullptr, true);
-    }
-  };
   try {
-    for (std::size_t i = 0; i < tensors.size(); ++i) observe_one(tensors[i], sites[i]);
+    for (std::size_t i = 0; i < tensors.size(); ++i) send(tensors[i], sites[i], id, nullptr, true);
   } catch (...) {
     recorder->flush();  // No read may wait until its tensor is gone.
     throw;
@@ -84,6 +94,10 @@ void observe_together(std::span<const at::Tensor> tensors, std::span<const Site>
 
 void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId recorder) {
   if (is_readable(tensor, {name, Kind::Grad}, recorder)) attach_kernel(tensor, name, recorder);
+}
+
+void hide_probes_from_only_mode(bool hidden) {
+  only_mode_is_blind = hidden;
 }
 
 // NOLINTBEGIN: torch's registration macros.

@@ -58,6 +58,15 @@ std::optional<std::string> why_unreadable(const at::Tensor& tensor) {
   return std::nullopt;
 }
 
+bool is_lazy(const at::Tensor& tensor) {
+  return tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor();
+}
+
+StorageId storage_id(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  return storage ? reinterpret_cast<StorageId>(storage.unsafeGetStorageImpl()) : kNoStorage;
+}
+
 View view_of(const at::Tensor& tensor) {
   const std::optional<DType> dtype = dtype_of(tensor);
   if (!dtype) throw std::invalid_argument("probes cannot read a tensor of this dtype");

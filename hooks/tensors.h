@@ -8,6 +8,7 @@
 
 #include "src/cuda/device_log.h"
 #include "src/record.h"
+#include "src/tape.h"
 #include "src/view.h"
 
 namespace at {
@@ -18,6 +19,12 @@ namespace gradaudit {
 
 // Says what the tensor is, like "a sparse tensor", if probes cannot read it.
 std::optional<std::string> why_unreadable(const at::Tensor& tensor);
+
+// Whether its memory does not hold its values: a lazy conjugate or negative, or zeros without any.
+bool is_lazy(const at::Tensor& tensor);
+
+// The same for all views of one storage while it lives.
+StorageId storage_id(const at::Tensor& tensor);
 
 // Of a readable tensor, which must outlive the view.
 View view_of(const at::Tensor& tensor);

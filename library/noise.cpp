@@ -5,9 +5,9 @@
 #include <c10/util/hash.h>
 #include <torch/library.h>
 
-#include <algorithm>
 #include <atomic>
 
+#include "hooks/call.h"
 #include "hooks/jitter.h"
 
 namespace gradaudit {
@@ -23,39 +23,18 @@ struct {
   std::atomic<bool> mirrored;
 } current;
 
-void collect(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
-  if (value.isTensor() && value.toTensor().defined()) tensors.push_back(value.toTensor());
-  if (!value.isTensorList()) return;
-  for (const at::Tensor& tensor : value.toTensorVector()) tensors.push_back(tensor);
-}
-
 void run_and_jitter(const c10::OperatorHandle& op, c10::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard inner_ops_stay(kKey);
-  const c10::FunctionSchema& schema = op.schema();
-  const std::size_t first = stack->size() - schema.arguments().size();
-  std::vector<at::Tensor> inputs;
-  std::vector<at::Tensor> outputs;
-  for (std::size_t i = 0; i < schema.arguments().size(); ++i) {
-    collect((*stack)[first + i], inputs);
-    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-    if (alias != nullptr && alias->isWrite() && !op.hasTag(at::Tag::inplace_view)) {
-      collect((*stack)[first + i], outputs);
-    }
-  }
+  const std::size_t first = stack->size() - op.schema().arguments().size();
+  const auto top = [&] { return c10::ArrayRef<c10::IValue>(*stack).slice(first); };
+  const Call call(std::make_shared<Signature>(op), top().vec());
   op.callBoxed(stack);
 
-  std::vector<at::Tensor> results;
-  for (std::size_t i = first; i < stack->size(); ++i) collect((*stack)[i], results);
-  std::ranges::copy_if(results, std::back_inserter(outputs), [&inputs](const at::Tensor& result) {
-    return std::ranges::none_of(inputs, [&result](const at::Tensor& input) {
-      return input.has_storage() && result.has_storage() && input.is_alias_of(result);
-    });
-  });
+  std::vector<at::Tensor> outputs = call.outputs(tensors_in(top()));
   if (outputs.empty()) return;
   // With a version counter of its own, so that autograd sees no change.
   for (at::Tensor& output : outputs) output = output.variable_data();
-  const std::string_view name = schema.name();
-  jitter(name.substr(name.rfind(':') + 1), inputs, outputs,
+  jitter(call.op().name, call.tensors(), outputs,
          c10::get_hash(current.step_seed.load(), ++current.calls), current.mirrored);
 }
 

@@ -18,6 +18,7 @@ namespace gradaudit {
 // Names one storage for the whole run, even after it is freed.
 using StorageId = std::uint64_t;
 
+inline constexpr StorageId kNoStorage = 0;
 inline constexpr int kNoGraph = -1;
 
 // A tensor that an op reads or writes.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <charconv>
+#include <cmath>
 #include <iomanip>
 #include <numeric>
 
@@ -60,6 +62,14 @@ std::string counted(std::uint64_t count, std::string_view noun) {
 
 std::string scientific(double value) {
   return concat(std::scientific, std::setprecision(1), value);
+}
+
+std::string decimal(double value) {
+  if (std::isnan(value)) return "nan";
+  std::array<char, 32> digits{};
+  char* end = std::to_chars(digits.begin(), digits.end(), value, std::chars_format::general, 15).ptr;
+  const std::string text(digits.data(), end);
+  return text.find_first_of(".ei") == std::string::npos ? text + ".0" : text;
 }
 
 std::string bracketed(std::span<const std::int64_t> numbers) {

@@ -9,6 +9,7 @@ void bind_config(pybind11::module_& module);
 void bind_audit(pybind11::module_& module);
 void bind_report(pybind11::module_& module);
 void bind_trace(pybind11::module_& module);
+void bind_call(pybind11::module_& module);
 void bind_tape(pybind11::module_& module);
 void bind_cuda_graph(pybind11::module_& module);
 void bind_probes(pybind11::module_& module);

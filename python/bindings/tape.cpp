@@ -1,10 +1,13 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
+#include <torch/csrc/utils/pythoncapi_compat.h>
 
-#include "hooks/jitter.h"
+#include <array>
+
+#include "hooks/ops.h"
 #include "hooks/taper.h"
-#include "hooks/tensors.h"
 #include "python/bindings/bindings.h"
+#include "python/bindings/call.h"
 
 namespace gradaudit {
 
@@ -15,80 +18,96 @@ namespace {
 // A step, and whether it has begun.
 using When = std::pair<int, bool>;
 
-void bind_ops(py::module_& module) {
-  py::class_<Use>(module, "Use").def_readonly("storage", &Use::storage);
+// Equal for stacks that stand at the same lines, up to a frame that runs `last`, while their code
+// lives. Copies of a code object, as each probed module has, share what goes into it.
+py::bytes stack_key(py::handle last) {
+  const auto steal = [](auto* object) {
+    return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(object));
+  };
+  std::vector<std::array<std::intptr_t, 4>> places;
+  auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (held) {
+    auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    if (steal(code).is(last)) break;  // The frame holds it too.
+    places.push_back({reinterpret_cast<std::intptr_t>(code->co_filename),
+                      reinterpret_cast<std::intptr_t>(code->co_linetable), code->co_firstlineno,
+                      PyFrame_GetLasti(frame)});
+    held = steal(PyFrame_GetBack(frame));
+  }
+  return {reinterpret_cast<const char*>(places.data()), places.size() * sizeof places[0]};
+}
 
-  py::enum_<Setting::Type>(module, "SettingType")
-      .value("REAL", Setting::Type::Real)
-      .value("WHOLE", Setting::Type::Whole)
-      .value("OTHER", Setting::Type::Other);
-  py::class_<Setting>(module, "Setting").def(py::init<std::string, std::string, Setting::Type>());
-
-  py::class_<Op>(module, "Op")
-      .def(py::init<std::string, std::string>())
-      .def_readwrite("settings", &Op::settings)
-      .def_readwrite("inputs", &Op::inputs)
-      .def_readwrite("outputs", &Op::outputs)
-      .def_readwrite("source", &Op::source)
-      .def_readwrite("origin", &Op::origin)
-      .def_readwrite("graph", &Op::graph)
-      .def_readwrite("escaped", &Op::escaped)
-      .def_readwrite("is_view", &Op::is_view)
-      .def_readwrite("is_random", &Op::is_random)
-      .def_readwrite("in_hook", &Op::in_hook)
-      .def_readwrite("in_backward", &Op::in_backward)
-      .def_readwrite("stream", &Op::stream)
-      .def("set_probe", [](Op& op, std::string name, int kind) {
-        op.probe = Site{std::move(name), static_cast<Kind>(kind)};
-      });
-
-  py::class_<Bindings>(module, "Bindings")
-      .def(py::init<std::map<std::string, StorageId>, std::map<std::string, bool>>());
+Bindings bindings_of(Taper& taper, const std::vector<std::pair<std::string, at::Tensor>>& bound,
+                     std::map<std::string, bool> flags) {
+  Bindings bindings{.flags = std::move(flags)};
+  for (const auto& [name, tensor] : bound) {
+    if (const StorageId storage = taper.storages.pin(tensor)) bindings.storages[name] = storage;
+  }
+  return bindings;
 }
 
 }  // namespace
 
 void bind_tape(py::module_& module) {
-  bind_ops(module);
   const py::class_<Tape> tape(module, "Tape");
+  const py::class_<Bindings> bindings(module, "Bindings");
+  py::class_<Caller>(module, "Caller")
+      .def(py::init<std::optional<Source>, std::string, bool, bool>())
+      .def_readonly("source", &Caller::source);
+  py::class_<Op>(module, "Op").def_property_readonly("probes_sum", [](const Op& op) {
+    return op.probe && op.probe->kind == Kind::AccumulatedGrad;
+  });
+  py::class_<Loan>(module, "Loan").def_readonly("address", &Loan::address);
 
   py::class_<Taper>(module, "Taper")
-      .def(py::init<>())
-      .def("use", &Taper::use)
-      .def("add_op", &Taper::add_op)
+      .def(py::init([](std::optional<int> gpu, bool detailed) {
+        return std::make_unique<Taper>(gpu.value_or(kHost), detailed);
+      }))
+      .def("begin_op", &Taper::begin_op)
+      .def("end_eager_op",
+           [](Taper& taper, Op& op, const Call& call, py::handle result, const Caller& caller,
+              When when) {
+             const int index =
+                 taper.end_op(std::move(op), call, to_value(result), caller, kNoGraph, false);
+             taper.tape.events.push_back({Event::Type::Op, index, when.first, when.second});
+           })
+      .def("end_captured_op",
+           [](Taper& taper, Op& op, const Call& call, py::handle result, const Caller& caller,
+              int graph, bool is_captured) {
+             taper.end_op(std::move(op), call, to_value(result), caller, graph, is_captured);
+           })
       .def("collect", &Taper::collect)
       .def("finish", &Taper::finish)
-      .def("begin_graph",
-           [](Taper& taper, Bindings before, std::uint64_t stream) {
-             taper.tape.graphs.push_back({.stream = stream, .before = std::move(before)});
-             return taper.tape.graphs.size() - 1;
-           })
+      .def("bindings", bindings_of)
+      .def("pin", [](Taper& taper, const at::Tensor& tensor) { return taper.storages.pin(tensor); })
+      .def("begin_graph", &Taper::begin_graph)
       .def("end_graph",
-           [](Taper& taper, int graph, Bindings after) {
-             taper.tape.graphs.at(graph).after = std::move(after);
-           })
-      .def("note_op",
-           [](Taper& taper, int op, When when) {
-             taper.tape.events.push_back({Event::Type::Op, op, when.first, when.second});
+           [](Taper& taper, int graph, std::optional<Bindings> after) {
+             taper.storages.forget_emptied(graph);
+             if (after) taper.tape.graphs.at(graph).after = std::move(*after);
            })
       .def("note_capture",
            [](Taper& taper, int graph, When when) {
              taper.tape.events.push_back({Event::Type::Capture, graph, when.first, when.second});
            })
       .def("note_replay",
-           [](Taper& taper, int graph, When when, int replay, Bindings now, std::uint64_t stream) {
+           [](Taper& taper, int graph, When when, int replay, Bindings now) {
              taper.tape.events.push_back({Event::Type::Replay, graph, when.first, when.second,
-                                          replay, std::move(now), stream});
+                                          replay, std::move(now), taper.stream()});
            })
-      .def("note_freed", [](Taper& taper, StorageId storage, int op,
-                            int step) { taper.tape.freed.push_back({storage, op, step}); })
+      .def("take_freed",
+           [](Taper& taper, int graph, const HeldTensors& held) {
+             return taper.storages.take_freed(graph, held);
+           })
+      .def("note_freed", [](Taper& taper, const Loan& loan,
+                            int step) { taper.tape.freed.push_back({loan.storage, loan.op, step}); })
       .def("note_released", [](Taper& taper, StorageId storage, Source line) {
         taper.tape.released.emplace(storage, std::move(line));
       });
 
-  module.def("jitter", jitter);
-  module.def("current_stream",
-             [](int device) { return reinterpret_cast<std::uintptr_t>(current_stream(device)); });
+  module.def("stack_key", stack_key);
+  module.def("hide_probes_from_only_mode", hide_probes_from_only_mode);
 }
 
 }  // namespace gradaudit

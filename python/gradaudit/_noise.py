@@ -10,7 +10,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradaudit import _torch, _tree
+from gradaudit import _torch
 from gradaudit._native import core
 from gradaudit._ops import Call, OpMode
 
@@ -32,15 +32,12 @@ class Jittering(OpMode):
             return result
         if _torch.is_collective(call.namespace):  # Its result may be in flight.
             return result
-        results = _tree.tensors(result)
-        outputs = [tensor for tensor, new in zip(results, call.is_new(results), strict=True) if new]
-        outputs += [tensor for _, _, tensor in call.writes()]
-        if outputs:
+        if outputs := call.outputs(result):
             # Counted anew in each step, so that a mirrored run finds the same pattern again.
             self._calls = self._calls + 1 if step == self._step else 0
             self._step = step
             seed = hash((self._jitter.seed, step, self._calls)) % 2**63
-            core.jitter(call.name, call.tensors(), outputs, seed, self._jitter.mirrored)
+            core.jitter(call, outputs, seed, self._jitter.mirrored)
         return result
 
 

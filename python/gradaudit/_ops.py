@@ -1,33 +1,25 @@
-"""What one ATen call reads, writes and is told."""
+"""Shows a run's ATen calls to the core."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 
-from gradaudit import _torch, _tree
-
-# These launch no kernel.
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-
-# These write all of `self` without reading it.
-_FILLS = {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"}
-
-# An argument's name, the position in its list or -1, and the tensor.
-Operand = tuple[str, int, torch.Tensor]
+from gradaudit import _torch
+from gradaudit._native import core
 
 
-@dataclass
-class Call:
-    op: _torch.OpOverload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        self.namespace, _, self.name = _torch.op_name(self.op).partition("::")
+class Call(core.Call):
+    def __init__(
+        self,
+        op: _torch.OpOverload,
+        signature: core.Signature,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        super().__init__(signature, args, kwargs)
+        self.op, self.signature, self.args, self.kwargs = op, signature, args, kwargs
 
     def run(self) -> Any:
         result = self.op(*self.args, **self.kwargs)
@@ -40,64 +32,6 @@ class Call:
             if self.namespace == "c10d" and "reduce_scatter" in self.name:
                 return result[0], _torch.finished_work(result[0])
         return result
-
-    @property
-    def is_allocation(self) -> bool:
-        return self.namespace == "aten" and self.name in _ALLOCATIONS
-
-    @property
-    def changes_only_shape(self) -> bool:
-        return torch.Tag.inplace_view in self.op.tags
-
-    def tensors(self) -> list[torch.Tensor]:
-        return _tree.tensors([*self.args, *self.kwargs.values()])
-
-    @cached_property
-    def arguments(self) -> list[tuple[_torch.Parameter, Any]]:
-        """Each parameter with its value, be it the default."""
-        parameters = _torch.parameters(self.op)
-        rest = [self.kwargs.get(each.name, each.default) for each in parameters[len(self.args) :]]
-        return list(zip(parameters, [*self.args, *rest], strict=False))
-
-    def reads(self) -> list[Operand]:
-        takes_only_shape = self.name.endswith("_like") or self.name.startswith("new_")
-        ignores_self = takes_only_shape or self.name in _FILLS or self.name == "lift_fresh"
-        return [
-            operand
-            for parameter, value in self.arguments
-            if not parameter.is_out and not (parameter.name == "self" and ignores_self)
-            for operand in _operands(parameter.name, value)
-        ]
-
-    def writes(self) -> list[Operand]:
-        """The arguments that it writes."""
-        if self.namespace == "c10d" and self.name.endswith("_"):  # Their schemas do not say so.
-            parameter, value = self.arguments[0]
-            return _operands(parameter.name, value)
-        if self.name == "all_gather_copy_in":  # Nor does that of FSDP's.
-            return [operand for operand in self.reads() if operand[0] == "all_gather_output"]
-        # Batch norm's schema does not own up to its running statistics.
-        trains = "batch_norm" in self.name and "backward" not in self.name
-        trains = trains and any(p.name == "training" and value for p, value in self.arguments)
-        return [
-            operand
-            for parameter, value in self.arguments
-            if parameter.is_written or (trains and parameter.name.startswith("running_"))
-            for operand in _operands(parameter.name, value)
-            if not self.changes_only_shape
-        ]
-
-    def is_new(self, results: list[torch.Tensor]) -> list[bool]:
-        """For each result, whether it lies in no argument's memory."""
-        given = {_torch.storage_id(tensor) for tensor in self.tensors()} - {None}
-        return [_torch.storage_id(result) not in given for result in results]
-
-
-def _operands(name: str, value: Any) -> list[Operand]:
-    if isinstance(value, torch.Tensor):
-        return [(name, -1, value)]
-    items = value if isinstance(value, (list, tuple)) else []
-    return [(name, i, item) for i, item in enumerate(items) if isinstance(item, torch.Tensor)]
 
 
 class OpMode(_torch.TorchDispatchMode):
@@ -127,6 +61,10 @@ class OpMode(_torch.TorchDispatchMode):
     ) -> Any:
         if any(map(_torch.is_distributed_type, types)):
             return NotImplemented  # The DTensor turns it into local ops, which come back here.
+        kwargs = kwargs or {}
         if not isinstance(func, _torch.OpOverload):
-            return self.handle_higher_order(func, args, kwargs or {})
-        return self.handle(Call(func, args, kwargs or {}))
+            return self.handle_higher_order(func, args, kwargs)
+        signature = _torch.signature(func)
+        if signature is None:
+            return func(*args, **kwargs)
+        return self.handle(Call(func, signature, args, kwargs))

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradaudit._native import core
@@ -26,19 +25,10 @@ _really_capturing = torch.cuda.graphs._cuda_isCurrentStreamCapturing  # type: ig
 BACKWARD_START = torch.autograd.graph._engine_run_backward.__code__
 
 
-class Parameter(NamedTuple):
-    name: str
-    default: Any
-    is_written: bool
-    is_out: bool
-
-
 @functools.cache
-def parameters(op: OpOverload) -> list[Parameter]:
-    return [
-        Parameter(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out)
-        for a in op._schema.arguments
-    ]
+def signature(op: OpOverload) -> core.Signature | None:
+    """None for an op that the dispatcher lacks, such as asks a tensor subclass for its device."""
+    return core.Signature.find(op._schema.name, op._schema.overload_name)
 
 
 @functools.cache
@@ -47,12 +37,6 @@ def op_name(op: OpOverload) -> str:
     return str(op._schema.name)
 
 
-@functools.cache
-def overload_name(op: OpOverload) -> str:
-    return str(op)
-
-
-@functools.cache
 def draws_random_numbers(op: OpOverload) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
@@ -98,28 +82,6 @@ def answering_if_capturing(answer: Callable[[bool], bool]) -> AbstractContextMan
     return patched(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", ask)
 
 
-class WeakStorage:
-    """Keeps a storage's id from being used again, but not its memory from being freed."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._reference = StorageWeakRef(tensor.untyped_storage())
-
-    def is_alive_at(self, address: int, ignored_tensors: int) -> bool:
-        """Whether its memory is still there, and more than `ignored_tensors` tensors use it."""
-        cdata = self._reference.cdata
-        # Its Python object, which `__init__` made, holds one more reference.
-        if ignored_tensors and torch._C._storage_Use_Count(cdata) <= ignored_tensors + 1:
-            return False
-        storage = torch.UntypedStorage._new_with_weak_ptr(cdata)
-        return storage is not None and storage.data_ptr() == address
-
-
-def running_node() -> tuple[str, int] | None:
-    """The name and number of the autograd node that this thread is running."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else (node.name(), node._sequence_nr())
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls it when the backward that is running has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -143,11 +105,6 @@ def dropout_rate(module: torch.nn.Module) -> float:
     if isinstance(module, (nn.MultiheadAttention, nn.RNNBase)):
         return module.dropout * module.training
     return 0.0
-
-
-def newest_node_number() -> int:
-    """An op's autograd node is made before the op reaches a dispatch mode."""
-    return torch._C._autograd._get_sequence_nr() - 1
 
 
 def is_dispatch_plumbing(file: str) -> bool:

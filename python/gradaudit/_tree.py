@@ -49,7 +49,7 @@ def named_tensors(value: Any, name: str, depth: int = _DEEPEST) -> list[tuple[st
 
 
 def tensors(value: Any, depth: int = _DEEPEST) -> list[torch.Tensor]:
-    """As `named_tensors` without the names. It runs for every op of a tape."""
+    """As `named_tensors` without the names. It runs for every op of a replay."""
     if isinstance(value, torch.Tensor):
         return [value]
     found = []

@@ -136,19 +136,19 @@ class _Recording(OpMode):
         graph, results = self._graph, _tree.tensors(result)
         if call.is_allocation or not any(map(self._syncs.is_on_device, call.tensors() + results)):
             return result
-        if call.name == "lift_fresh":  # torch.tensor(...): later ops may overwrite it.
+        if call.is_constant:  # Later ops may overwrite it.
             buffer, constant = graph.hold(result), result.clone()
             graph.actions.append(lambda: buffer.copy_(constant))
             return result
 
-        is_new = call.is_new(results)
-        if any(is_new) or not results or call.writes():
+        is_new = call.are_new(results)
+        if any(is_new) or not results or call.writes:
             args, kwargs = _tree.map_tensors((call.args, call.kwargs), self._freeze)
             outputs = [
                 graph.hold(output) if new and not _torch.is_symbolic_zero(output) else None
                 for output, new in zip(results, is_new, strict=True)
             ]
-            frozen = Call(call.op, args, kwargs)
+            frozen = Call(call.op, call.signature, args, kwargs)
             graph.actions.append(_Action(call.op, frozen.run, torch.is_grad_enabled(), outputs))
         return result
 
