@@ -30,6 +30,11 @@ std::map<Site, Pooled> pool(const Step& step) {
   return sites;
 }
 
+// Whether the same elements came in more parts.
+bool is_in_parts(const Pooled& whole, const Pooled& parts) {
+  return whole.elements == parts.elements && whole.records < parts.records;
+}
+
 bool is_other_data(const Pooled& whole, const Pooled& parts, DType dtype) {
   const double slack = std::max(1e-5, 8 * info(dtype).eps);
   return whole.elements == parts.elements &&
@@ -44,9 +49,7 @@ std::optional<std::string> mixing_module(const Step& whole, const Step& split, c
   const auto gap = [&](const Site& site) -> double {
     const auto one = wholes.find(site);
     const auto other = parts.find(site);
-    if (one == wholes.end() || other == parts.end() ||
-        one->second.elements != other->second.elements ||
-        one->second.records >= other->second.records) {
+    if (one == wholes.end() || other == parts.end() || !is_in_parts(one->second, other->second)) {
       return NAN;
     }
     return std::max(std::fabs(other->second.squares / one->second.squares - 1),
@@ -107,8 +110,7 @@ bool is_split(const Step& whole, const Step& split) {
   const std::map<Site, Pooled> wholes = pool(whole);
   return std::ranges::any_of(pool(split), [&wholes](const auto& parts) {
     const auto same = wholes.find(parts.first);
-    return same != wholes.end() && same->second.records < parts.second.records &&
-           same->second.elements == parts.second.elements;
+    return same != wholes.end() && is_in_parts(same->second, parts.second);
   });
 }
 

@@ -48,18 +48,9 @@ std::string shortened(const std::string& text) {
 
 // The same output of the same call in the other run, if that step makes the call as often there.
 std::optional<Spot> counterpart(const Spot& output, const Timeline& other) {
-  const auto calls = [&output](const Timeline& timeline) {
-    std::vector<std::size_t> found;
-    for (std::size_t at = 0; at < timeline.moments().size(); ++at) {
-      const Moment& moment = timeline.moments()[at];
-      if (moment.step == output.moment().step && same_call(*moment.op, output.op())) {
-        found.push_back(at);
-      }
-    }
-    return found;
-  };
-  const std::vector<std::size_t> own = calls(*output.timeline);
-  const std::vector<std::size_t> theirs = calls(other);
+  const int step = output.moment().step;
+  const std::vector<std::size_t> own = find_calls(*output.timeline, step, output.op());
+  const std::vector<std::size_t> theirs = find_calls(other, step, output.op());
   if (own.size() != theirs.size()) return std::nullopt;
   const std::size_t at = theirs[std::ranges::find(own, output.at) - own.begin()];
   const std::vector<Use>& outputs = other.moments()[at].op->outputs;

@@ -9,22 +9,16 @@ namespace {
 
 // The same tensor of the same call, in a step next to this one.
 std::optional<Spot> in_neighbour_step(const Spot& spot) {
-  const auto& moments = spot.timeline->moments();
   const int step = spot.moment().step;
-  std::map<int, std::vector<std::size_t>> calls;  // By step.
-  for (std::size_t at = 0; at < moments.size(); ++at) {
-    if (same_call(*moments[at].op, spot.op()) && moments[at].op->probe == spot.op().probe) {
-      calls[moments[at].step].push_back(at);
-    }
-  }
+  const std::vector<std::size_t> own = find_calls(*spot.timeline, step, spot.op());
   // Counted from the end, since a first step may follow a warm-up.
-  const auto from_end =
-      static_cast<std::size_t>(calls[step].end() - std::ranges::find(calls[step], spot.at));
+  const auto from_end = static_cast<std::size_t>(own.end() - std::ranges::find(own, spot.at));
   const auto input = static_cast<std::size_t>(spot.use - spot.op().inputs.data());
   for (const int other : {step - 1, step + 1}) {
-    if (calls[other].size() < from_end) continue;
-    const std::size_t at = calls[other][calls[other].size() - from_end];
-    const std::vector<Use>& inputs = moments[at].op->inputs;
+    const std::vector<std::size_t> calls = find_calls(*spot.timeline, other, spot.op());
+    if (calls.size() < from_end) continue;
+    const std::size_t at = calls[calls.size() - from_end];
+    const std::vector<Use>& inputs = spot.timeline->moments()[at].op->inputs;
     if (input < inputs.size()) return Spot{spot.timeline, at, &inputs[input]};
   }
   return std::nullopt;

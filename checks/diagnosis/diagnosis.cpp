@@ -37,6 +37,17 @@ bool same_call(const Op& one, const Op& other) {
   return one.name == other.name && one.origin == other.origin && one.source == other.source;
 }
 
+std::vector<std::size_t> find_calls(const Timeline& timeline, int step, const Op& op) {
+  std::vector<std::size_t> found;
+  for (std::size_t at = 0; at < timeline.moments().size(); ++at) {
+    const Moment& moment = timeline.moments()[at];
+    if (moment.step == step && same_call(*moment.op, op) && moment.op->probe == op.probe) {
+      found.push_back(at);
+    }
+  }
+  return found;
+}
+
 std::optional<Spot> copied_from(const Spot& output) {
   const Op& op = output.op();
   const bool copies =

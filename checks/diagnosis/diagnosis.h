@@ -46,6 +46,9 @@ std::string name_of(StorageId storage, const Bindings& bindings);
 // Whether both are called from the same line, in the user's code and at its innermost.
 bool same_call(const Op& one, const Op& other);
 
+// Where a step makes the same call as `op`, or for a probe, reads the same site.
+std::vector<std::size_t> find_calls(const Timeline& timeline, int step, const Op& op);
+
 // The input that an op copies unchanged into this output, if that is all it does.
 std::optional<Spot> copied_from(const Spot& output);
 
