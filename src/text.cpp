@@ -67,7 +67,8 @@ std::string scientific(double value) {
 std::string decimal(double value) {
   if (std::isnan(value)) return "nan";
   std::array<char, 32> digits{};
-  char* end = std::to_chars(digits.begin(), digits.end(), value, std::chars_format::general, 15).ptr;
+  char* end =
+      std::to_chars(digits.begin(), digits.end(), value, std::chars_format::general, 15).ptr;
   const std::string text(digits.data(), end);
   return text.find_first_of(".ei") == std::string::npos ? text + ".0" : text;
 }
