@@ -76,10 +76,11 @@ std::optional<Finding> find_accumulation_fault(const Parity& parity, int last_st
       if (auto finding = broken_sum(windows, step, explainer)) return finding;
       continue;
     }
-    const auto excused = summed_otherwise(windows, find_windows(*parity.reference, *whole));
+    const std::vector<Window> whole_windows = find_windows(*parity.reference, *whole);
+    const auto excused = summed_otherwise(windows, whole_windows);
     if (auto finding = broken_sum(without(excused, windows), step, explainer)) return finding;
-    const PooledWindows parts(candidate, step);
-    const PooledWindows wholes(*parity.reference, *whole);
+    const PooledWindows parts(windows, candidate, step.index);
+    const PooledWindows wholes(whole_windows, *parity.reference, step.index);
     auto finding = check_weights(without(excused, parts.windows()), wholes.windows(), step.index,
                                  coarsest_eps(step));
     if (!finding) continue;
@@ -118,7 +119,7 @@ std::optional<Obstacle> dropout_obstacle(Runs& runs, const Trace& reference, con
     const TracePtr plain =
         runs.run({.purpose = "reference, to look for dropout", .last_step = root.outcome->step});
     runs.set_variant({});
-    has_dropout = !plain->facts.dropouts.empty();
+    has_dropout = !plain->facts.dropouts_left_out.empty();
   }
   if (!has_dropout) return std::nullopt;
   return Obstacle{
@@ -148,10 +149,14 @@ std::optional<Finding> accumulator_note(const Trace& candidate) {
   std::optional<Finding> note;
   if (!candidate.ranks.empty()) return note;  // A reduction would pass for the accumulator's loss.
   double worst = 0;
+  const auto is_narrow_sum = [](const Record& record) {
+    return record.site.kind == Kind::AccumulatedGrad && info(record.dtype).size <= 2;
+  };
   for (const Step& step : candidate.steps) {
+    if (std::ranges::none_of(step.records, is_narrow_sum)) continue;
     for (const Window& window : find_windows(candidate, step)) {
       const Record& sum = *window.batches.back().sum;
-      if (info(sum.dtype).size > 2 || window.first_break() >= 0 || rounding_loss(window) <= worst)
+      if (!is_narrow_sum(sum) || window.first_break() >= 0 || rounding_loss(window) <= worst)
         continue;
       worst = rounding_loss(window);
       note = Finding{.step = step.index,

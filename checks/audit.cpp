@@ -170,8 +170,7 @@ void add_failure(const Config& config, const Parity& parity, Report& report) {
   }
   const auto& failure = probed ? probed : bare;
   const Facts& facts = parity.bare.trace->facts;
-  const bool is_compiled = facts.compilation.graphs > 0 || facts.backend == "compile" ||
-                           facts.backend == "reduce-overhead";
+  const bool is_compiled = facts.compilation.graphs > 0 || facts.has_compile_backend();
   if (failure && !file(config, describe_failure(*failure, is_compiled), report) &&
       report.summary.empty()) {
     report.summary = failure->step ? concat("the candidate stopped in step ", *failure->step)

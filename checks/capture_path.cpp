@@ -49,8 +49,9 @@ std::optional<CapturePath> follow_capture_path(const Config& config, Runs& runs,
     const TracePtr plain_other = run_variant(runs, {facts.replay_steps, true},
                                              "reference, on the capture's path, without dropout");
     runs.set_variant({.without_dropout = true});
-    const std::vector<double>& dropouts = plain->facts.dropouts;
-    const bool same_dropout = !dropouts.empty() && dropouts == plain_other->facts.dropouts &&
+    const std::vector<double>& dropouts = plain->facts.dropouts_left_out;
+    const bool same_dropout = !dropouts.empty() &&
+                              dropouts == plain_other->facts.dropouts_left_out &&
                               !plain->facts.failure && !plain_other->facts.failure;
     if (same_dropout) {
       paths = compare_paths(config, plain, plain_other);

@@ -106,7 +106,6 @@ void check_graphs(const Config& config, const Trace& reference, const Trace& can
   if (candidate.facts.backend == "eager" || reference.steps.empty()) return;
   if (config.check == Config::Check::Accumulation && !candidate.facts.captures) return;
   const std::vector<int>& replays = candidate.facts.replays;
-  const std::string& backend = candidate.facts.backend;
   const bool compiled = compiled_graphs > 0;
   const bool replayed = std::ranges::any_of(replays, [](int count) { return count >= 2; });
   // A script has no `run` to ask.
@@ -125,7 +124,7 @@ void check_graphs(const Config& config, const Trace& reference, const Trace& can
              replays.empty()) {
     add("the reference run was compiled too, so it is not eager",
         "compile only when run.is_reference is false, or use run.capture");
-  } else if (backend == "compile" || backend == "reduce-overhead") {
+  } else if (candidate.facts.has_compile_backend()) {
     if (compiled) return;
     add("no compiled code ran",
         "pass the step or the model to run.capture and call it; see that nothing "

@@ -44,47 +44,50 @@ auto find_op(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Kernel>();
 }
 
-bool is_readable(const at::Tensor& tensor, const Site& site, RecorderId id) {
+bool is_readable(const at::Tensor& tensor, const Site& site, Recorder& recorder) {
   const std::optional<std::string> what = why_unreadable(tensor);
-  if (!what) return true;
-  if (const auto recorder = find_recorder(id)) recorder->refuse(site, *what);
-  return false;
+  if (what) recorder.refuse(site, *what);
+  return !what;
 }
 
 std::atomic<bool> only_mode_is_blind = false;
 
 // The dispatcher shows a probe to modes, unwraps tensors, and makes the values of lazy ones.
 bool needs_dispatcher(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet kWrapped({c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
+  constexpr c10::DispatchKeySet kWrapped(
+      {c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
   return c10::impl::TorchDispatchModeTLS::stack_len() > (only_mode_is_blind ? 1 : 0) ||
          tensor.key_set().has_any(kWrapped) || is_lazy(tensor);
 }
 
-void send(const at::Tensor& tensor, const Site& site, RecorderId id, const at::Tensor* unless,
-          bool may_wait) {
+void send(const at::Tensor& tensor, const Site& site, Recorder& recorder, RecorderId id,
+          const at::Tensor* unless, const std::function<void()>& before_reading) {
   static const auto op = find_op<decltype(observe_kernel)>("gradaudit::observe");
-  if (!is_readable(tensor, site, id)) return;
-  if (needs_dispatcher(tensor)) {
+  if (!recorder.selects(site) || !is_readable(tensor, site, recorder)) return;
+  if (!needs_dispatcher(tensor)) {
+    recorder.record(tensor, site, unless, before_reading);
+  } else {
+    if (before_reading) before_reading();
     op.call(tensor, site.name, static_cast<std::int64_t>(site.kind), id,
             unless != nullptr ? std::optional(*unless) : std::nullopt);
-  } else if (const auto recorder = find_recorder(id)) {
-    recorder->record(tensor, site, unless, may_wait);
   }
 }
 
 }  // namespace
 
-void observe(const at::Tensor& tensor, const Site& site, RecorderId recorder,
-             const at::Tensor* unless) {
-  send(tensor, site, recorder, unless, false);
+void observe(const at::Tensor& tensor, const Site& site, RecorderId id, const at::Tensor* unless) {
+  if (const auto recorder = find_recorder(id)) send(tensor, site, *recorder, id, unless, {});
 }
 
-void observe_together(std::span<const at::Tensor> tensors, std::span<const Site> sites,
-                      RecorderId id) {
+void observe_together(std::span<const Sighting> all, RecorderId id, std::function<void()> wait) {
   const auto recorder = find_recorder(id);
   if (!recorder) return;
+  const std::function<void()> wait_once = [&wait] {
+    if (const auto first = std::exchange(wait, nullptr)) first();
+  };
   try {
-    for (std::size_t i = 0; i < tensors.size(); ++i) send(tensors[i], sites[i], id, nullptr, true);
+    for (const auto& [tensor, site] : all) send(tensor, site, *recorder, id, nullptr, wait_once);
+    wait_once();
   } catch (...) {
     recorder->flush();  // No read may wait until its tensor is gone.
     throw;
@@ -92,8 +95,12 @@ void observe_together(std::span<const at::Tensor> tensors, std::span<const Site>
   recorder->flush();
 }
 
-void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId recorder) {
-  if (is_readable(tensor, {name, Kind::Grad}, recorder)) attach_kernel(tensor, name, recorder);
+void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId id) {
+  const Site site{name, Kind::Grad};
+  const auto recorder = find_recorder(id);
+  if (recorder && recorder->selects(site) && is_readable(tensor, site, *recorder)) {
+    attach_kernel(tensor, name, id);
+  }
 }
 
 void hide_probes_from_only_mode(bool hidden) {

@@ -7,25 +7,29 @@
 // They go through the dispatcher only where that makes a difference.
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "hooks/recorder.h"
 
 namespace gradaudit {
 
 // Records the tensor, unless the float in `unless` is nonzero when the probe runs.
-void observe(const at::Tensor& tensor, const Site& site, RecorderId recorder,
+void observe(const at::Tensor& tensor, const Site& site, RecorderId id,
              const at::Tensor* unless = nullptr);
 
-// The same for many tensors, with few kernels. `sites` has one for each.
-void observe_together(std::span<const at::Tensor> tensors, std::span<const Site> sites,
-                      RecorderId id);
+using Sighting = std::pair<at::Tensor, Site>;
+
+// The same for many tensors, with few kernels. `wait` is called once before any of them is read,
+// and as late as can be, so that the host does its part while the GPU is still busy.
+void observe_together(std::span<const Sighting> all, RecorderId id,
+                      std::function<void()> wait = {});
 
 // Records the gradient that reaches a tensor that is no leaf, by a hook on the node that made it.
 // An inserted node would forbid in-place ops on the tensor, and reorder sums of gradients.
-void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId recorder);
+void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId id);
 
 // For a dispatch mode that has no use for probes: while it is the only one, they pass it by. This
 // spans threads, as autograd does.

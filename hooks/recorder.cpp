@@ -38,7 +38,7 @@ void on_torch_threads(std::int64_t count, const cpu::Work& work) {
 Recorder::Recorder(LogLimits limits) : log_(limits, on_torch_threads) {}
 
 void Recorder::record(const at::Tensor& tensor, const Site& site, const at::Tensor* unless,
-                      bool may_wait) {
+                      const std::function<void()>& before_reading) {
   Observation observation;
   observation.site = site;
   observation.requires_grad = tensor.requires_grad();
@@ -57,9 +57,13 @@ void Recorder::record(const at::Tensor& tensor, const Site& site, const at::Tens
                 "a probe's flag must be one number on the device of its tensor");
     observation.unless = unless->const_data_ptr<float>();
   }
-  const at::Tensor readable = tensor.dim() > kMaxViewDims ? tensor.contiguous() : tensor;
-  observation.view = view_of(readable);
-  observation.may_wait = may_wait && readable.is_same(tensor);
+  const bool needs_copy = tensor.dim() > kMaxViewDims;
+  if (before_reading) {
+    observation.may_wait = tensor.is_cuda() && !needs_copy && !observation.keep_values;
+    if (!observation.may_wait) before_reading();
+  }
+  const at::Tensor copy = needs_copy ? tensor.contiguous() : at::Tensor();
+  observation.view = view_of(needs_copy ? copy : tensor);
   log_.append(observation);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -31,10 +32,14 @@ class Recorder {
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
 
+  // Whether it cares for this site at all.
+  virtual bool selects(const Site& /*site*/) { return true; }
+
   // Appends a tensor to the log, on its device's current stream. Keeps no reference to it.
-  // With `may_wait`, the tensor must stay as it is until `flush`.
+  // With `before_reading`, the read is left for `flush` if it can be, and the tensor must live
+  // until then; if it cannot, that is called first.
   void record(const at::Tensor& tensor, const Site& site, const at::Tensor* unless,
-              bool may_wait = false);
+              const std::function<void()>& before_reading = {});
   void flush() { log_.flush(); }
 
   // Notes that a site held a tensor that cannot be read; `what` is like "a sparse tensor".

@@ -20,7 +20,7 @@ class Tracer final : public Recorder {
   Tracer(Config config, RunPlan plan);
 
   // Whether the config's rules select the site.
-  bool selects(const Site& site);
+  bool selects(const Site& site) override;
 
   // Discards what was observed since the last step. A step without an index is not compared.
   void begin_step(std::optional<int> index);

@@ -71,14 +71,12 @@ struct Run::State {
   }
 
   void observe_all(Kind kind) const {
-    std::vector<at::Tensor> tensors;
-    std::vector<Site> sites;
+    std::vector<Sighting> all;
     for (const auto& [name, tensor] : watched()) {
       if (kind != Kind::State && !(tensor.is_leaf() && tensor.grad().defined())) continue;
-      tensors.push_back(kind == Kind::State ? tensor : tensor.grad());
-      sites.push_back({name, kind});
+      all.emplace_back(kind == Kind::State ? tensor : tensor.grad(), Site{name, kind});
     }
-    observe_together(tensors, sites, kAuditRecorder);
+    observe_together(all, kAuditRecorder);
   }
 
   void wait_for_device() const {
@@ -177,7 +175,7 @@ Trace execute(const Loop& loop, const Config& config, const RunPlan& plan, const
   Run::State state{config, plan, known};
   try {
     std::optional<DropoutSearch> search;
-    if (plan.variant.without_dropout) search.emplace(state.facts.dropouts);
+    if (plan.variant.without_dropout) search.emplace(state.facts.dropouts_left_out);
     Run run(state);
     loop(run);
   } catch (const StopLoop&) {

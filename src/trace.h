@@ -59,20 +59,20 @@ struct Facts {
   bool stopped = false;  // Whether the config's steps ended the loop.
   // Parameters that DDP or a DTensor replicates, each with the lowest rank that has the same copy.
   std::map<std::string, int> replicas;
-  bool hides_micro_batches = false;  // Whether FSDP kept some backward's gradients to itself.
-  bool watched = false;              // Whether anything was watched or probed.
-  std::set<std::string> names;       // Of watched things, whether or not they were ever seen.
-  std::set<std::string> results;     // The names of captured functions.
-  std::set<std::string> optimized;   // Parameters that an optimizer owns.
-  std::vector<int> replays;          // Of each graph, within the compared steps.
-  bool captures = false;             // Whether the loop called run.capture.
-  bool watched_late = false;         // Whether something was watched after a capture.
-  std::vector<std::string> limits;   // What the backend cannot see.
-  std::set<int> replay_steps;        // In which any graph was replayed.
-  bool asked_if_capturing = false;   // Whether captured code asked if it was being captured.
-  // The rates of watched dropout layers. In a run without dropout, of every call that it left out.
-  std::vector<double> dropouts;
-  bool has_other_reference = false;   // Whether the reference is another loop.
+  bool hides_micro_batches = false;       // Whether FSDP kept some backward's gradients to itself.
+  bool watched = false;                   // Whether anything was watched or probed.
+  std::set<std::string> names;            // Of watched things, whether or not they were ever seen.
+  std::set<std::string> results;          // The names of captured functions.
+  std::set<std::string> optimized;        // Parameters that an optimizer owns.
+  std::vector<int> replays;               // Of each graph, within the compared steps.
+  bool captures = false;                  // Whether the loop called run.capture.
+  bool watched_late = false;              // Whether something was watched after a capture.
+  std::vector<std::string> limits;        // What the backend cannot see.
+  std::set<int> replay_steps;             // In which any graph was replayed.
+  bool asked_if_capturing = false;        // Whether captured code asked if it was being captured.
+  std::vector<double> dropouts;           // The rates of watched dropout layers.
+  std::vector<double> dropouts_left_out;  // In a run without dropout, the rate of each call.
+  bool has_other_reference = false;       // Whether the reference is another loop.
   std::set<std::string> batch_norms;  // Watched modules that normalised by a batch's statistics.
   Compilation compilation;
   // Whether both runs are one loop under torch.compile, whose results should be alike in every way.
@@ -81,6 +81,10 @@ struct Facts {
   std::map<Site, AtenNodes> nodes_before;
   std::map<Site, AtenNodes> nodes_after;
   std::optional<Failure> failure;
+
+  [[nodiscard]] bool has_compile_backend() const {
+    return backend == "compile" || backend == "reduce-overhead";
+  }
 
   // The lowest rank with the same copy of a parameter, if it is replicated.
   [[nodiscard]] std::optional<int> leader_of(const std::string& name) const {

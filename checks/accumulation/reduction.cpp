@@ -44,11 +44,11 @@ std::optional<Record> ReducedSums::mean(std::string_view name, std::size_t index
   return scaled_sum(records, records.size());
 }
 
-PooledWindows::PooledWindows(const Trace& trace, const Step& step)
-    : windows_(find_windows(trace, step)) {
+PooledWindows::PooledWindows(std::vector<Window> own, const Trace& trace, int step)
+    : windows_(std::move(own)) {
   std::vector<std::vector<Window>> of_ranks;
   for (const Trace& rank : trace.ranks) {
-    if (const Step* theirs = rank.find_step(step.index)) {
+    if (const Step* theirs = rank.find_step(step)) {
       of_ranks.push_back(find_windows(rank, *theirs));
     }
   }

@@ -27,7 +27,8 @@ class ReducedSums {
 // them all, rank by rank, each over the number of ranks.
 class PooledWindows {
  public:
-  PooledWindows(const Trace& trace, const Step& step);
+  // `own` are this rank's windows of that step.
+  PooledWindows(std::vector<Window> own, const Trace& trace, int step);
   PooledWindows(const PooledWindows&) = delete;
   PooledWindows& operator=(const PooledWindows&) = delete;
   ~PooledWindows() = default;

@@ -72,6 +72,7 @@ void bind_facts(py::module_& module) {
       .def_readwrite("replay_steps", &Facts::replay_steps)
       .def_readwrite("asked_if_capturing", &Facts::asked_if_capturing)
       .def_readwrite("dropouts", &Facts::dropouts)
+      .def_readwrite("dropouts_left_out", &Facts::dropouts_left_out)
       .def_readwrite("has_other_reference", &Facts::has_other_reference)
       .def_readwrite("batch_norms", &Facts::batch_norms)
       .def_readwrite("compilation", &Facts::compilation)

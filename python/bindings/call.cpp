@@ -81,13 +81,16 @@ void bind_call(py::module_& module) {
       .def_property_readonly("is_constant", &Call::is_constant)
       .def_property_readonly("writes", [](const Call& call) { return !call.writes().empty(); })
       .def("tensors", &Call::tensors)
-      .def("are_new", [](const Call& call, const Tensors& results) { return call.are_new(results); })
-      .def("outputs",
-           [](const Call& call, py::handle result) { return call.outputs(tensors_in(to_value(result))); });
+      .def("are_new",
+           [](const Call& call, const Tensors& results) { return call.are_new(results); })
+      .def("outputs", [](const Call& call, py::handle result) {
+        return call.outputs(tensors_in(to_value(result)));
+      });
 
-  module.def("jitter", [](const Call& call, const Tensors& outputs, std::uint64_t seed, bool mirrored) {
-    jitter(call.op().name, call.tensors(), outputs, seed, mirrored);
-  });
+  module.def("jitter",
+             [](const Call& call, const Tensors& outputs, std::uint64_t seed, bool mirrored) {
+               jitter(call.op().name, call.tensors(), outputs, seed, mirrored);
+             });
 }
 
 }  // namespace gradaudit

@@ -1,3 +1,4 @@
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
@@ -28,11 +29,18 @@ struct OpenProbe {
   Enrolment enrolment;
 };
 
-// Tensors that have come over from Python, so that observing them later takes one call.
-struct Gathering {
-  std::vector<at::Tensor> tensors;
-  std::vector<Site> sites;
-};
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+void observe_kinds(std::vector<std::pair<int, NamedTensors>> kinds, RecorderId recorder,
+                   std::function<void()> wait) {
+  std::vector<Sighting> all;
+  for (auto& [kind, named] : kinds) {
+    for (auto& [name, tensor] : named) {
+      all.emplace_back(std::move(tensor), Site{std::move(name), static_cast<Kind>(kind)});
+    }
+  }
+  observe_together(all, recorder, std::move(wait));
+}
 
 void bind_records(py::module_& module) {
   py::class_<Fingerprint>(module, "Fingerprint")
@@ -84,22 +92,11 @@ void bind_probes(py::module_& module) {
         return std::make_unique<LeafHook>(leaf, Site{name, kind}, id);
       }));
 
-  py::class_<Gathering>(module, "Gathering")
-      .def(py::init<>())
-      .def("add",
-           [](Gathering& gathering, const at::Tensor& tensor, std::string name, int kind) {
-             gathering.tensors.push_back(tensor);
-             gathering.sites.push_back({std::move(name), static_cast<Kind>(kind)});
-           })
-      .def("observe", [](Gathering& gathering, RecorderId recorder) {
-        const Gathering all = std::exchange(gathering, {});
-        observe_together(all.tensors, all.sites, recorder);
-      });
-
   module.def("observe", [](const at::Tensor& tensor, const std::string& name, int kind,
                            RecorderId recorder, const std::optional<at::Tensor>& unless) {
     observe(tensor, {name, static_cast<Kind>(kind)}, recorder, unless ? &*unless : nullptr);
   });
+  module.def("observe_together", observe_kinds);
   module.def("observe_grad", observe_grad);
   module.def("branch", branch);
   module.def("set_running_tape", set_running_tape);

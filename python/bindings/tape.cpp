@@ -100,8 +100,10 @@ void bind_tape(py::module_& module) {
            [](Taper& taper, int graph, const HeldTensors& held) {
              return taper.storages.take_freed(graph, held);
            })
-      .def("note_freed", [](Taper& taper, const Loan& loan,
-                            int step) { taper.tape.freed.push_back({loan.storage, loan.op, step}); })
+      .def("note_freed",
+           [](Taper& taper, const Loan& loan, int step) {
+             taper.tape.freed.push_back({loan.storage, loan.op, step});
+           })
       .def("note_released", [](Taper& taper, StorageId storage, Source line) {
         taper.tape.released.emplace(storage, std::move(line));
       });

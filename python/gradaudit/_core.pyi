@@ -124,6 +124,7 @@ class Facts:
     replay_steps: set[int]
     asked_if_capturing: bool
     dropouts: list[float]
+    dropouts_left_out: list[float]
     has_other_reference: bool
     batch_norms: set[str]
     compilation: Compilation
@@ -213,10 +214,6 @@ NOISE_RUNS: int
 
 def jitter_of_run(number: int, seed: int, first_step: int, /) -> Jitter: ...
 
-class Gathering:
-    def add(self, tensor: Tensor, name: str, kind: int, /) -> None: ...
-    def observe(self, recorder: int, /) -> None: ...
-
 class LeafHook:
     def __init__(self, leaf: Tensor, name: str, kind: Kind, recorder: int, /) -> None: ...
 
@@ -296,6 +293,12 @@ def jitter(call: Call, outputs: list[Tensor], seed: int, mirrored: bool, /) -> N
 def audit(config: Config, run: Callable[[RunPlan], Trace], /) -> Report: ...
 def observe(
     tensor: Tensor, name: str, kind: int, recorder: int, unless: Tensor | None, /
+) -> None: ...
+def observe_together(
+    kinds: list[tuple[int, list[tuple[str, Tensor]]]],
+    recorder: int,
+    wait: Callable[[], None] | None,
+    /,
 ) -> None: ...
 def observe_grad(tensor: Tensor, name: str, recorder: int, /) -> None: ...
 def branch(tensor: Tensor, name: str, recorder: int, /) -> Tensor: ...

@@ -101,7 +101,7 @@ class Execution(GraphListener):
         self._facts = core.Facts()
         self._result_names: set[str] = set()
         self._has_captured = False
-        self._dropouts: list[float] = []
+        self._dropouts_left_out: list[float] = []
         self._ended = False
 
         self._tracer = core.Tracer(setup.config, plan)
@@ -186,7 +186,7 @@ class Execution(GraphListener):
         self.graphs.pretending = False
         self._tracer.catch_up()
         if self._steps.is_compared or self._plan.tape_from is not None:
-            self._watcher.note_layers()
+            self._watcher.layers.note()
             self._watcher.observe_state(_wait_for_gpu, with_grads=True)
         else:
             _wait_for_gpu()
@@ -223,7 +223,7 @@ class Execution(GraphListener):
                     stack.enter_context(Jittering(plan.jitter, lambda: self._steps.current))
                     stack.enter_context(jittered_hyperparameters(plan.jitter, self._steps.upcoming))
                 if plan.variant.without_dropout:
-                    stack.enter_context(without_dropout(self._dropouts))
+                    stack.enter_context(without_dropout(self._dropouts_left_out))
                 stack.enter_context(self.graphs.watching(self.device))
                 stack.enter_context(self._replicas.watching())
                 self._call_loop()
@@ -261,7 +261,7 @@ class Execution(GraphListener):
     def _gather_facts(self) -> core.Facts:
         facts = self._facts
         facts.backend = self._setup.backend
-        parameters = list(self._watcher.parameters())
+        parameters = self._watcher.parameters()
         facts.device = str(
             parameters[0][1].device if self._is_script and parameters else self.device
         )
@@ -276,14 +276,14 @@ class Execution(GraphListener):
         facts.replays = [self._steps.replays[number] for number in range(self.graphs.count)]
         facts.replay_steps = self._steps.with_replays
         facts.asked_if_capturing = self.graphs.asked_if_capturing
-        is_searching = self._plan.variant.without_dropout
-        facts.dropouts = self._dropouts if is_searching else sorted(self._watcher.dropouts)
+        facts.dropouts = sorted(self._watcher.layers.dropout_rates)
+        facts.dropouts_left_out = self._dropouts_left_out
         counts = zip(_torch.compile_counts(), self.graphs.compiled_before, strict=True)
         facts.compilation = core.Compilation(*(now - before for now, before in counts))
         is_same_loop = self._setup.reference == self._setup.train
         facts.compiles_same_loop = is_same_loop and isinstance(self.backend, CompileBackend)
         facts.has_other_reference = not is_same_loop
-        facts.batch_norms = self._watcher.batch_norms
+        facts.batch_norms = self._watcher.layers.batch_norms
         facts.captures = self._has_captured
         self._staging.add_nodes_to(facts)
         facts.limits = [] if self._is_script else self.backend.limits()

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradaudit._native import core
@@ -23,6 +25,7 @@ _FOLDER = str(Path(torch.__file__).parent) + "/"
 _really_capturing = torch.cuda.graphs._cuda_isCurrentStreamCapturing  # type: ignore[attr-defined]
 
 BACKWARD_START = torch.autograd.graph._engine_run_backward.__code__
+BATCH_DEPENDENT_LAYERS = (_BatchNorm, _DropoutNd, torch.nn.MultiheadAttention, torch.nn.RNNBase)
 
 
 @functools.cache
@@ -87,22 +90,24 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
-    """As `parameters(recurse=False)`, without its generators."""
-    return [parameter for parameter in module._parameters.values() if parameter is not None]
+def own_parameters(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
+    """As `named_parameters(recurse=False)` with the unset, and fast enough for every step."""
+    return module._parameters.items()
+
+
+def own_buffers(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
+    return module._buffers.items()
 
 
 def uses_batch_statistics(module: torch.nn.Module) -> bool:
-    is_batch_norm = isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
-    return is_batch_norm and (module.training or module.running_mean is None)
+    return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
 
 
 def dropout_rate(module: torch.nn.Module) -> float:
     """Of what this module itself drops now, if it is one of torch's."""
-    nn = torch.nn
-    if isinstance(module, nn.modules.dropout._DropoutNd):
+    if isinstance(module, _DropoutNd):
         return module.p * module.training
-    if isinstance(module, (nn.MultiheadAttention, nn.RNNBase)):
+    if isinstance(module, (torch.nn.MultiheadAttention, torch.nn.RNNBase)):
         return module.dropout * module.training
     return 0.0
 

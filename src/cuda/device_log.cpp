@@ -81,29 +81,38 @@ class RingLog final : public DeviceLog {
     return {released_ + unread, unread, header.lost - std::exchange(lost_, header.lost)};
   }
 
-  Entries take(const Mark& mark, std::optional<Stream> given) override {
+  std::uint64_t take(const Mark& mark, std::optional<Stream> given,
+                     std::vector<Entry>& entries) override {
     const Scope scope(device_);
     auto* stream = given ? static_cast<cudaStream_t>(*given) : arena_->stream();
-    Entries result;
-    result.entries.reserve(mark.end - released_);
+    std::uint64_t lost_values = 0;
+    entries.reserve(entries.size() + (mark.end - released_));
     while (released_ < mark.end) {
       const std::uint64_t place = released_ % ring_.capacity;
       const std::uint64_t count = std::min({mark.end - released_, ring_.capacity - place, kBatch});
       await_commits(place, count, stream);
-      batch_.resize(count);
+      batch_.resize(std::max<std::size_t>(batch_.size(), count));
       copy(batch_.data(), ring_.entries + place, count * sizeof(RingEntry), stream);
       fetch_sketches(place, count, stream);
-      for (std::size_t i = 0; i < count; ++i) take_entry(i, stream, result);
+      for (std::size_t i = 0; i < count; ++i) {
+        const RingEntry& entry = batch_[i];
+        entries.push_back({entry.ticket, entry.launch, entry.skipped != 0, fingerprint(i, count)});
+        if (stores_.contains(entry.ticket)) {
+          entries.back().values = take_values(entry, stream);
+          lost_values += entries.back().values ? 0 : 1;
+        }
+      }
       clear(ring_.entries + place, count, stream);
       clear(ring_.commits + place, count, stream);
       release(count, stream);
       released_ += count;
     }
-    return result;
+    return lost_values;
   }
 
  private:
-  static constexpr std::uint64_t kBatch = 1024;
+  // No power of two: the pieces of a sketch lie this far apart, and would share a cache set.
+  static constexpr std::uint64_t kBatch = 500;
 
   // Finds a new kernel its memory, and enqueues the copy of the values if they are wanted.
   Launch prepare(const View& view, const Request& request, const Capture& capture) {
@@ -140,7 +149,7 @@ class RingLog final : public DeviceLog {
     return static_cast<std::byte*>(arena_->allocate(std::max<std::size_t>(bytes, 1)));
   }
 
-  // A buffer for one eager probe; `take_entry` gives it back.
+  // A buffer for one eager probe; `take_values` gives it back.
   std::byte* borrow(std::size_t bytes) {
     auto spare = spare_buffers_.extract(bytes);
     return spare ? spare.mapped() : allocate(bytes);
@@ -162,7 +171,7 @@ class RingLog final : public DeviceLog {
     double* first = ring_.sketches + bucket_index(ring_.capacity, place, 0);
     const std::size_t pitch = ring_.capacity * kPieceBytes;
     const std::size_t width = count * kPieceBytes;
-    sketches_.resize(count * kBuckets);
+    sketches_.resize(std::max<std::size_t>(sketches_.size(), count * kBuckets));
     check(cudaMemcpy2DAsync(sketches_.data(), width, first, pitch, width, kPieces,
                             cudaMemcpyDefault, stream),
           "read the probe log");
@@ -170,30 +179,36 @@ class RingLog final : public DeviceLog {
     check(cudaStreamSynchronize(stream), "read the probe log");
   }
 
-  void take_entry(std::size_t number, cudaStream_t stream, Entries& result) {
+  // Of one among the `count` entries that were fetched last.
+  [[nodiscard]] Fingerprint fingerprint(std::size_t number, std::size_t count) const {
     const RingEntry& entry = batch_[number];
-    Sums sums{entry.totals};
-    std::ranges::copy(entry.mask_sketch, sums.mask_sketch);
-    for (unsigned i = 0; i < kBuckets; ++i) {
-      sums.sketch[i] = sketches_[bucket_index(batch_.size(), number, i)];
+    Sums sums;
+    sums.totals = entry.totals;
+    if (entry.totals.counts[Totals::kMasked] > 0) {
+      std::ranges::copy(entry.mask_sketch, sums.mask_sketch);
     }
-    Entry taken{entry.ticket, entry.launch, entry.skipped != 0, finish(sums), std::nullopt};
-    if (const auto found = stores_.find(entry.ticket); found != stores_.end()) {
-      const Store store = found->second;
-      if (entry.slot == kNone) {
-        ++result.lost_values;
-      } else {
-        auto& values = taken.values.emplace(store.bytes);
-        copy(values.data(), store.values + entry.slot * store.bytes, store.bytes, stream);
-      }
-      if (store.scratch != nullptr) {
-        copy(&store.scratch->released, &entry.kept, sizeof entry.kept, stream);
-      } else {
-        spare_buffers_.emplace(store.bytes, store.values);
-        stores_.erase(found);
-      }
+    for (unsigned first = 0; first < kBuckets; first += Ring::kPiece) {
+      std::copy_n(&sketches_[bucket_index(count, number, first)], Ring::kPiece,
+                  sums.sketch + first);
     }
-    result.entries.push_back(std::move(taken));
+    return finish(sums);
+  }
+
+  // Null if they found no slot.
+  std::shared_ptr<std::vector<std::byte>> take_values(const RingEntry& entry, cudaStream_t stream) {
+    const Store store = stores_.at(entry.ticket);
+    std::shared_ptr<std::vector<std::byte>> values;
+    if (entry.slot != kNone) {
+      values = std::make_shared<std::vector<std::byte>>(store.bytes);
+      copy(values->data(), store.values + entry.slot * store.bytes, store.bytes, stream);
+    }
+    if (store.scratch != nullptr) {
+      copy(&store.scratch->released, &entry.kept, sizeof entry.kept, stream);
+    } else {
+      spare_buffers_.emplace(store.bytes, store.values);
+      stores_.erase(entry.ticket);
+    }
+    return values;
   }
 
   int device_;

@@ -82,27 +82,27 @@ Launcher::Launcher(int device)
 
 std::optional<Launcher::Joined> Launcher::join(const Target& target, cudaStream_t stream,
                                                const Capture& capture) {
-  const bool follows = capture.id == 0 ? stream == stream_
+  auto& [targets, launch, last_stream] = last_;
+  const bool follows = capture.id == 0 ? stream == last_stream
                                        : capture.last != nullptr && capture.last == capture_.last;
-  const bool is_special = launch_.unless != nullptr || launch_.values != nullptr;
-  if (targets_.empty() || capture.id != capture_.id || !follows || is_special) return std::nullopt;
+  const bool is_special = launch.unless != nullptr || launch.values != nullptr;
+  if (targets.empty() || capture.id != capture_.id || !follows || is_special) return std::nullopt;
 
-  const auto same = std::ranges::find_if(targets_, [&target](const Target& other) {
+  const auto same = std::ranges::find_if(targets, [&target](const Target& other) {
     return other.layout.data == target.layout.data && other.dtype == target.dtype &&
            other.layout == target.layout;
   });
-  if (same != targets_.end()) return Joined{same->ticket, launch_.scratch};
-  if (targets_.size() == kMostTargets || !can_share_kernel(targets_[0], target))
-    return std::nullopt;
-  targets_.push_back(target);
-  if (capture.id != 0) retarget(capture.last, targets_, launch_, multiprocessors_);
-  return Joined{target.ticket, launch_.scratch};
+  if (same != targets.end()) return Joined{same->ticket, launch.scratch};
+  if (targets.size() == kMostTargets || !can_share_kernel(targets[0], target)) return std::nullopt;
+  targets.push_back(target);
+  if (capture.id != 0) retarget(capture.last, targets, launch, multiprocessors_);
+  return Joined{target.ticket, launch.scratch};
 }
 
 void Launcher::start(const Target& target, const Launch& launch, cudaStream_t stream,
                      const Capture& capture) {
-  flush();
-  targets_.clear();
+  if (capture_.id == 0 && !last_.targets.empty()) waiting_.push_back(std::move(last_));
+  last_ = {};
   if (loosens_edges_ && capture_.last != nullptr && capture.id == capture_.id) {
     loosen_edge(capture.graph, capture_.last);
   }
@@ -111,14 +111,16 @@ void Launcher::start(const Target& target, const Launch& launch, cudaStream_t st
     launch_fingerprints({&target, 1}, launch, multiprocessors_, stream);
     capture_ = capture_of(stream);
   }
-  targets_.push_back(target);
-  launch_ = launch;
-  stream_ = stream;
+  last_ = {{target}, launch, stream};
 }
 
 void Launcher::flush() {
-  if (capture_.id != 0 || targets_.empty()) return;
-  launch_fingerprints(std::exchange(targets_, {}), launch_, multiprocessors_, stream_);
+  const auto launch = [this](const Kernel& kernel) {
+    launch_fingerprints(kernel.targets, kernel.launch, multiprocessors_, kernel.stream);
+  };
+  const Kernel last = capture_.id == 0 ? std::exchange(last_, {}) : Kernel();
+  std::ranges::for_each(std::exchange(waiting_, {}), launch);
+  if (!last.targets.empty()) launch(last);
 }
 
 }  // namespace gradaudit::cuda

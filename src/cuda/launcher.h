@@ -37,19 +37,25 @@ class Launcher {
   // Adds the target to the last kernel, if nothing has come after that.
   std::optional<Joined> join(const Target& target, cudaStream_t stream, const Capture& capture);
 
-  // Begins a new kernel. In a capture it is added at once; otherwise it waits for `flush`.
+  // Begins a new kernel. In a capture it is added at once; otherwise it waits for `flush`, as do
+  // those before it.
   void start(const Target& target, const Launch& launch, cudaStream_t stream,
              const Capture& capture);
 
   void flush();
 
  private:
+  struct Kernel {
+    std::vector<Target> targets;
+    Launch launch{};
+    cudaStream_t stream = nullptr;
+  };
+
   int multiprocessors_;
   bool loosens_edges_;
-  std::vector<Target> targets_;  // Of the last kernel; empty if none can join it.
-  Launch launch_{};
-  cudaStream_t stream_ = nullptr;
-  Capture capture_;  // Just after that kernel.
+  std::vector<Kernel> waiting_;  // Outside a capture, those before the last.
+  Kernel last_;                  // Without targets if none can join it.
+  Capture capture_;              // Just after that kernel.
 };
 
 }  // namespace gradaudit::cuda

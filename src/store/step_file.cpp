@@ -69,6 +69,7 @@ struct Fields<Facts> {
     field("replay_steps", facts.replay_steps);
     field("asked_if_capturing", facts.asked_if_capturing);
     field("dropouts", facts.dropouts);
+    field("dropouts_left_out", facts.dropouts_left_out);
     field("has_other_reference", facts.has_other_reference);
     field("hides_micro_batches", facts.hides_micro_batches);
     field("batch_norms", facts.batch_norms);

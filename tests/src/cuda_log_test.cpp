@@ -239,12 +239,47 @@ TEST_F(CudaNeighbours, ReadingsMayBeCollectedLater) {
   expect_all(log.collect());
 }
 
+TEST_F(CudaNeighbours, NothingThatMayWaitIsReadBeforeTheFlush) {
+  Log log;
+  Shape shape;
+  for (int i = 0; i < 2 * kTensors; ++i) {
+    append(log, "x", view(device.get(), i, shape), stream, false, true);
+  }
+  values = normal(values.size(), 9);
+  ok(cudaMemcpyAsync(device.get(), values.data(), values.size() * sizeof(float), cudaMemcpyDefault,
+                     stream));
+  log.flush();
+  expect_all(read(log));
+}
+
 TEST_F(CudaNeighbours, AKernelThatOnlyPartlyFitsCountsWhatItLost) {
   Log log({.records = 100});
   append_all(log);
   const Reading reading = read(log);
   EXPECT_EQ(reading.records.size(), 200);
   EXPECT_EQ(reading.lost, kTensors - 100);
+}
+
+TEST_F(CudaLog, RecordsOfTheHostKeepTheirPlacesAmongThoseOfTheDevice) {
+  const Floats values = normal(8, 3);
+  const auto device = upload(values);
+  const Shape shape{8};
+  const Shape strides{1};
+  const std::vector<std::string> names{"host 0", "gpu 1", "host 2", "host 3", "gpu 4", "host 5"};
+  Log log;
+  for (const std::string& name : names) {
+    if (name.starts_with("gpu")) {
+      append(log, name.c_str(), {device.get(), DType::Float32, shape, strides}, stream, false,
+             true);
+    } else {
+      log.append(
+          {.site = {name, Kind::Value}, .view = {values.data(), DType::Float32, shape, strides}});
+    }
+  }
+  log.flush();
+  std::vector<std::string> seen;
+  for (const Record& record : read(log).records) seen.push_back(record.site.name);
+  EXPECT_EQ(seen, names);
 }
 
 TEST_F(CudaLog, MemoryIsReadAgainAfterAnyWork) {

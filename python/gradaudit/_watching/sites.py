@@ -1,6 +1,6 @@
 """Sends tensors to the audit's recorder, from eager code and from code that Dynamo traces."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from gradaudit._leaves import LeafHooks
 from gradaudit._native import core
 
 _RECORDER = core.AUDIT_RECORDER
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 # The ops return nothing, and would be dropped as dead code.
 for _packet in (torch.ops.gradaudit.observe, torch.ops.gradaudit.observe_grad):
@@ -47,15 +48,22 @@ def _declare(name: str) -> None:
 
 
 def _can_trace(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    is_plain = type(tensor) in _PLAIN and tensor.layout == torch.strided
     return is_plain and not _torch.is_under_transform()
+
+
+def _readable(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+    return [
+        (name, tensor if type(tensor) in _PLAIN else _torch.local_part(tensor))
+        for name, tensor in named
+        if type(tensor) in _PLAIN or not torch.nn.parameter.is_lazy(tensor)
+    ]
 
 
 class Sites:
     def __init__(self, tracer: core.Tracer, *, bare: bool) -> None:
         self._tracer = tracer
         self._leaves = LeafHooks(_RECORDER)
-        self._gathered = core.Gathering()
         self._closed = False
         self.probed_names: set[str] = set()
         # False in a bare run, and in hooks that could not be removed when their run ended.
@@ -71,17 +79,21 @@ class Sites:
         if torch.compiler.is_dynamo_compiling():
             if _is_selected(name, kind) and _can_trace(tensor):
                 torch.ops.gradaudit.observe.default(tensor, name, kind, _RECORDER, unless)
+        elif type(tensor) in _PLAIN:
+            if not self._closed:
+                core.observe(tensor, name, kind, _RECORDER, unless)
         elif self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
             core.observe(_torch.local_part(tensor), name, kind, _RECORDER, unless)
 
-    def gather(self, named: Iterable[tuple[str, torch.Tensor]], kind: int) -> None:
-        """Holds the tensors for `observe_gathered`, which reads them all with few kernels."""
-        for name, tensor in named:
-            if self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
-                self._gathered.add(_torch.local_part(tensor), name, kind)
-
-    def observe_gathered(self) -> None:
-        self._gathered.observe(_RECORDER)
+    def observe_together(
+        self,
+        kinds: Mapping[int, Iterable[tuple[str, torch.Tensor]]],
+        wait: Callable[[], None] | None = None,
+    ) -> None:
+        """With few kernels. Calls `wait` before it reads anything, and as late as it can."""
+        if not self._closed:
+            readable = [(kind, _readable(named)) for kind, named in kinds.items()]
+            core.observe_together(readable, _RECORDER, wait)
 
     def observe_all(self, value: Any, name: str, kind: int) -> None:
         for site, tensor in _tree.named_tensors(value, name):
@@ -94,9 +106,10 @@ class Sites:
         if torch.compiler.is_dynamo_compiling():
             if _is_selected(name, Kind.GRAD) and _can_trace(tensor):
                 torch.ops.gradaudit.observe_grad.default(tensor, name, _RECORDER)
-        elif self.selects(name, Kind.GRAD) and _torch.is_distributed(tensor):
-            tensor.register_hook(lambda grad: self.observe(grad, name, Kind.GRAD))
-        elif self.selects(name, Kind.GRAD):
+        elif type(tensor) not in _PLAIN and _torch.is_distributed(tensor):
+            if self.selects(name, Kind.GRAD):
+                tensor.register_hook(lambda grad: self.observe(grad, name, Kind.GRAD))
+        elif not self._closed:
             core.observe_grad(tensor, name, _RECORDER)
 
     def probe(self, tensor: torch.Tensor, name: str) -> None:
@@ -113,6 +126,5 @@ class Sites:
     def close(self) -> None:
         self._closed = True
         self.probing = False
-        self._gathered = core.Gathering()
         self._leaves.remove()
         _current.remove(self)

@@ -91,17 +91,20 @@ class Updates:
         scale = getattr(optimizer, "grad_scale", None)
         skipped = getattr(optimizer, "found_inf", None)
         inverse = scale.double().reciprocal().float() if isinstance(scale, torch.Tensor) else None
+        if inverse is None and skipped is None:
+            self._sites.observe_together({Kind.FINAL_GRAD: self._gradients_of(optimizer)})
+            return
+        for name, grad in self._gradients_of(optimizer):
+            if not self._sites.selects(name, Kind.FINAL_GRAD):
+                continue
+            seen = grad if inverse is None else grad.detach() * inverse.reshape(()).to(grad.device)
+            unless = skipped.to(grad.device).float() if isinstance(skipped, torch.Tensor) else None
+            self._sites.observe(seen, name, Kind.FINAL_GRAD, unless)
+
+    def _gradients_of(self, optimizer: Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
         for parameter in parameters_of(optimizer):
             name, grad = self._name_of(parameter), self._gradients.of(parameter)
-            if name is None or grad is None or not self._sites.selects(name, Kind.FINAL_GRAD):
-                continue
-            if any(place.is_partial() for place in getattr(grad, "placements", ())):
-                continue  # A DTensor that the update itself reduces.
-            if inverse is None and skipped is None:
-                self._sites.gather([(name, grad)], Kind.FINAL_GRAD)
-                continue
-            if inverse is not None:
-                grad = grad.detach() * inverse.reshape(()).to(grad.device)
-            unless = skipped.to(grad.device).float() if isinstance(skipped, torch.Tensor) else None
-            self._sites.observe(grad, name, Kind.FINAL_GRAD, unless)
-        self._sites.observe_gathered()
+            # A partial DTensor is reduced by the update itself.
+            is_partial = any(place.is_partial() for place in getattr(grad, "placements", ()))
+            if name is not None and grad is not None and not is_partial:
+                yield name, grad

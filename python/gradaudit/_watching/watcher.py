@@ -1,6 +1,7 @@
 """Names what the user watches, and reads its state."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from gradaudit._captured import original
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
 from gradaudit._watching.gradients import Gradients
+from gradaudit._watching.layers import Layers
 from gradaudit._watching.modules import wrap_forward
 from gradaudit._watching.shards import Shards
 from gradaudit._watching.sites import Kind, Sites
 from gradaudit._watching.snapshot import Snapshot
 from gradaudit._watching.updates import Updates, parameters_of
 
-Named = Iterator[tuple[str, torch.Tensor]]
+Named = list[tuple[str, torch.Tensor]]
 
 
 def _dotted(prefix: str, name: str) -> str:
@@ -30,8 +32,7 @@ class Watcher:
         self._sites = sites
         self.gradients = Gradients(config.grad_attribute.text, sites)
         self.shards = Shards(sites, with_contributions=config.accumulates)
-        self.batch_norms: set[str] = set()
-        self.dropouts: set[float] = set()
+        self.layers = Layers()
         self._roots: list[Any] = []
         self._modules: dict[int, tuple[str, str, torch.nn.Module]] = {}  # Name and tensors' prefix.
         self._tensors: dict[str, torch.Tensor] = {}
@@ -92,14 +93,14 @@ class Watcher:
         An optimizer's other parameters get their names last, since their module may yet be watched.
         """
         self._updates.refresh()
-        tensors = list(self._tensors.values())
-        for _, _, module in self._modules.values():
-            tensors += _torch.own_parameters(module)
+        tensors: list[torch.Tensor | None] = [*self._tensors.values()]
+        tensors += [p for *_, m in self._modules.values() for _, p in _torch.own_parameters(m)]
         for _, optimizer in self._optimizers if with_unnamed else ():
             tensors += parameters_of(optimizer)
-        if self._hooked and self._hooked.shows(tensors):
+        distinct = list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
+        if self._hooked and self._hooked.shows(distinct):
             return
-        self._hooked = Snapshot(tensors)
+        self._hooked = Snapshot(distinct)
         for name, leaf in self._leaves(with_unnamed=with_unnamed):
             self._leaf_names[leaf] = name
             self.names.add(name)
@@ -113,26 +114,18 @@ class Watcher:
     def parameters(self) -> Named:
         return self._leaves(with_unnamed=True)
 
-    def note_layers(self) -> None:
-        """Those that set micro-batches apart from a whole batch."""
-        for name, _, module in self._modules.values():
-            if _torch.uses_batch_statistics(module):
-                self.batch_norms.add(name)
-            elif rate := _torch.dropout_rate(module):
-                self.dropouts.add(rate)
-
     def observe_state(self, wait: Callable[[], None], *, with_grads: bool) -> None:
         """Calls `wait` before it reads anything, and as late as it can: the GPU may be busy yet."""
-        leaves = list(self._leaves(with_unnamed=True))
-        if with_grads:
-            self._sites.gather(self._surviving_grads(leaves), Kind.SURVIVING_GRAD)
-        seen: set[str] = set()
-        self._sites.gather(_without_collisions(self._state(leaves), seen), Kind.STATE)
-        wait()
-        self._sites.gather(_without_collisions(self._state_dicts(), seen), Kind.STATE)
-        self._sites.observe_gathered()
+        leaves = self._leaves(with_unnamed=True)
+        grads = self._surviving_grads(leaves) if with_grads else []
+        state = self._state(leaves)
+        _require_distinct_names(state)
+        self._sites.observe_together({Kind.SURVIVING_GRAD: grads, Kind.STATE: state}, wait)
+        if others := self._state_dicts():
+            _require_distinct_names(state + others)
+            self._sites.observe_together({Kind.STATE: others})
 
-    def bound_tensors(self) -> Named:
+    def bound_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Every name through which a loop reaches a tensor, and could point at another."""
         for name, leaf in self._leaves(with_unnamed=True):
             if not torch.nn.parameter.is_lazy(leaf):
@@ -149,10 +142,9 @@ class Watcher:
                 settings = {key: value for key, value in group.items() if key != "params"}
                 yield from _tree.named_tensors(settings, f"param_groups[{number}]")
             for parameter, state in optimizer.state.items():
+                owner = self._leaf_names.get(parameter)
                 for key, value in state.items():
-                    yield from _tree.named_tensors(
-                        value, f"{self._leaf_names.get(parameter)}:{key}"
-                    )
+                    yield from _tree.named_tensors(value, f"{owner}:{key}")
 
     def flags(self) -> dict[str, bool]:
         """The switches that decide which ops a step runs."""
@@ -184,34 +176,39 @@ class Watcher:
         self._claim({name for name, _, _ in added.values()})
         self._modules.update(added)
         self.names.update(name for name, _ in self._buffers())
-        if self._sites.probing:
-            for name, _, module in added.values():
+        for name, _, module in added.values():
+            self.layers.add(name, module)
+            if self._sites.probing:
                 self._unwraps.append(wrap_forward(module, name, self._sites))
 
+    def _of_modules(
+        self, members: Callable[[torch.nn.Module], Iterable[tuple[str, torch.Tensor | None]]]
+    ) -> Named:
+        return [
+            (_dotted(prefix, name), tensor)
+            for _, prefix, module in self._modules.values()
+            for name, tensor in members(module)
+            if tensor is not None
+        ]
+
     def _buffers(self) -> Named:
-        for _, prefix, module in self._modules.values():
-            yield from module.named_buffers(prefix, recurse=False)
+        return self._of_modules(_torch.own_buffers)
 
     def _leaves(self, *, with_unnamed: bool) -> Named:
         """Whatever has a `.grad` of its own, each under its first name."""
-        found: list[tuple[str, torch.Tensor]] = []
-        for _, prefix, module in self._modules.values():
-            found += module.named_parameters(prefix, recurse=False)
+        found = self._of_modules(_torch.own_parameters)
         found += [(n, t) for n, t in self._tensors.items() if t.is_leaf and t.requires_grad]
-        if with_unnamed:
-            for number, (keyword, optimizer) in enumerate(self._optimizers):
-                owner = keyword or f"optimizer{number or ''}"
-                found += [(f"{owner}[{i}]", p) for i, p in enumerate(parameters_of(optimizer))]
-        return _distinct(iter(found))
+        for number, (keyword, optimizer) in enumerate(self._optimizers if with_unnamed else ()):
+            owner = keyword or f"optimizer{number or ''}"
+            found += [(f"{owner}[{i}]", p) for i, p in enumerate(parameters_of(optimizer))]
+        return _distinct(found)
 
-    def _surviving_grads(self, leaves: list[tuple[str, torch.Tensor]]) -> Named:
-        for name, leaf in leaves:
-            gradient = None if torch.nn.parameter.is_lazy(leaf) else self.gradients.of(leaf)
-            if gradient is not None:
-                yield name, gradient
+    def _surviving_grads(self, leaves: Named) -> Named:
+        ready = [(name, leaf) for name, leaf in leaves if not torch.nn.parameter.is_lazy(leaf)]
+        return [(n, grad) for n, leaf in ready if (grad := self.gradients.of(leaf)) is not None]
 
-    def _state(self, leaves: list[tuple[str, torch.Tensor]]) -> Named:
-        yield from _distinct(iter([*leaves, *self._buffers(), *self._tensors.items()]))
+    def _state(self, leaves: Named) -> Named:
+        found = _distinct([*leaves, *self._buffers(), *self._tensors.items()])
         names = {id(leaf): name for name, leaf in leaves}
         for keyword, optimizer in self._optimizers:
             for parameter in parameters_of(optimizer):
@@ -220,13 +217,16 @@ class Watcher:
                     name = _dotted(keyword, name)
                 self.names.add(name)
                 for key, value in optimizer.state.get(parameter, {}).items():
-                    yield from _numbers(value, f"{name}:{key}")
+                    found += _numbers(value, f"{name}:{key}")
+        return found
 
     def _state_dicts(self) -> Named:
+        found: Named = []
         for name, thing in self._stateful.items():
             state = thing.state_dict()
             for key, value in state.items() if isinstance(state, Mapping) else [("", state)]:
-                yield from _numbers(value, _dotted(name, str(key)))
+                found += _numbers(value, _dotted(name, str(key)))
+        return found
 
 
 def _collision(name: str) -> ConfigError:
@@ -236,28 +236,23 @@ def _collision(name: str) -> ConfigError:
     )
 
 
-def _without_collisions(named: Named, seen: set[str]) -> Named:
-    for name, tensor in named:
-        if name in seen:
-            raise _collision(name)
-        seen.add(name)
-        yield name, tensor
+def _require_distinct_names(named: Named) -> None:
+    if len(dict(named)) < len(named):
+        raise _collision(Counter(name for name, _ in named).most_common(1)[0][0])
 
 
 def _distinct(named: Named) -> Named:
-    seen: set[int] = set()
-    for name, tensor in named:
-        if id(tensor) not in seen:
-            seen.add(id(tensor))
-            yield name, tensor
+    firsts: dict[int, tuple[str, torch.Tensor]] = {}
+    for pair in named:
+        firsts.setdefault(id(pair[1]), pair)
+    return list(firsts.values())
 
 
 def _numbers(value: Any, name: str) -> Named:
     """The tensors in `value`, and its Python numbers as tensors."""
     if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, (int, float)):
-        yield name, torch.tensor(float(value), dtype=torch.float64, device="cpu")
-    else:
-        for key, item in _tree.children(value):
-            yield from _numbers(item, f"{name}[{key}]")
+        return [(name, value)]
+    if isinstance(value, (int, float)):
+        return [(name, torch.tensor(float(value), dtype=torch.float64, device="cpu"))]
+    children = _tree.children(value)
+    return [found for key, item in children for found in _numbers(item, f"{name}[{key}]")]
