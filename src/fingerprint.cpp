@@ -23,8 +23,8 @@ double gap(const Sketch& left, const Sketch& right) {
 }  // namespace
 
 Sketch Fingerprint::whole_sketch() const {
-  Sketch whole = sketch;
-  std::ranges::transform(mask_sketch, sketch, whole.begin(), std::plus<>());
+  Sketch whole = *sketch;
+  std::ranges::transform(mask_sketch, whole, whole.begin(), std::plus<>());
   return whole;
 }
 
@@ -40,7 +40,7 @@ Fingerprint finish(const Sums& sums) {
   result.unmasked_norm = root(totals.squares);
   result.norm = std::hypot(result.unmasked_norm, root(totals.squares + Totals::kOfMasks));
   result.largest = totals.largest;
-  std::ranges::copy(sums.sketch, result.sketch.begin());
+  result.sketch = SharedSketch(std::to_array(sums.sketch));
   if (result.masked > 0) result.mask_sketch.assign(sums.mask_sketch, sums.mask_sketch + kBuckets);
   return result;
 }
@@ -48,7 +48,7 @@ Fingerprint finish(const Sums& sums) {
 Distance distance(const Fingerprint& reference, const Fingerprint& candidate) {
   if (reference.hash == candidate.hash) return {0, reference.unmasked_norm};
   if (reference.mask_hash == candidate.mask_hash) {
-    return {gap(reference.sketch, candidate.sketch), reference.unmasked_norm};
+    return {gap(*reference.sketch, *candidate.sketch), reference.unmasked_norm};
   }
   return {gap(reference.whole_sketch(), candidate.whole_sketch()), reference.norm};
 }

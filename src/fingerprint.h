@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -11,6 +12,22 @@
 namespace gradaudit {
 
 using Sketch = std::array<double, kBuckets>;
+
+// Its copies share one sketch: a tensor is often seen at several sites, and a sketch is most of a
+// record. It is all zeros by default.
+class SharedSketch {
+ public:
+  SharedSketch() = default;
+  explicit SharedSketch(const Sketch& sketch) : sketch_(std::make_shared<const Sketch>(sketch)) {}
+
+  const Sketch& operator*() const {
+    static constexpr Sketch kZeros{};
+    return sketch_ ? *sketch_ : kZeros;
+  }
+
+ private:
+  std::shared_ptr<const Sketch> sketch_;
+};
 
 // It depends on logical values alone, not on strides, alignment or the device. A complex element
 // counts as two scalars. Mask values, such as -1e9, are kept apart because they would drown all
@@ -25,7 +42,7 @@ struct Fingerprint {
   double norm = 0;                  // L2, of the finite values.
   double unmasked_norm = 0;         // The same without mask values.
   double largest = 0;               // The largest finite magnitude.
-  Sketch sketch{};                  // Signed sums of the finite values that are no masks.
+  SharedSketch sketch;              // Signed sums of the finite values that are no masks.
   std::vector<double> mask_sketch;  // The same of mask values; empty without any.
 
   [[nodiscard]] std::uint64_t nonfinite() const { return nans + infinities; }

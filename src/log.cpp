@@ -42,7 +42,7 @@ void Log::append(const Observation& observation) {
   }
   const std::scoped_lock lock(guard_);
   static_cast<Label&>(record) = label(observation);
-  unread_.emplace_back(++tickets_, std::move(record));
+  unread_.emplace_back(Place{.ticket = ++tickets_}, std::move(record));
 }
 
 void Log::append_on_device(const Observation& observation) {
@@ -73,25 +73,25 @@ void Log::flush() {
   for (const auto& [device, log] : devices_) log->flush();
 }
 
-// For one device's entries, from `first` on.
-void Log::place(std::size_t first, std::vector<Placed>& placed) {
+void Log::place(const std::vector<cuda::Entry>& entries, std::vector<Placed>& placed) {
   std::uint64_t last_eager = 0;
   std::map<std::pair<int, int>, Place> replays;
-  for (std::size_t number = first; number < entries_.size(); ++number) {
-    const cuda::Entry& entry = entries_[number];
+  placed.reserve(placed.size() + 2 * entries.size());
+  for (const cuda::Entry& entry : entries) {
     const auto pending = pending_.find(entry.ticket);
     auto& [labels, captured] = pending->second;
     for (auto& [ticket, label] : labels) {
-      Placed one{{.ticket = ticket}, captured ? Label(label) : std::move(label), number};
+      Record record{captured ? Label(label) : std::move(label), entry.fingerprint, entry.values};
+      Place place{.ticket = ticket};
       if (captured) {
-        one.label.replay = static_cast<int>(entry.launch);
+        record.replay = static_cast<int>(entry.launch);
         const Place start{last_eager, placed.size() + 1};
-        one.place = replays.try_emplace({one.label.graph, one.label.replay}, start).first->second;
-        one.place.order = one.label.order;
+        place = replays.try_emplace({record.graph, record.replay}, start).first->second;
+        place.order = record.order;
       } else {
-        last_eager = std::max(last_eager, ticket);
+        last_eager = std::max(last_eager, place.ticket);
       }
-      if (!entry.skipped) placed.push_back(std::move(one));
+      if (!entry.skipped) placed.emplace_back(place, std::move(record));
     }
     if (!captured) pending_.erase(pending);
   }
@@ -100,42 +100,26 @@ void Log::place(std::size_t first, std::vector<Placed>& placed) {
 Log::Cut Log::make_cut(const StreamOf& stream_of) {
   Cut cut;
   for (const auto& [device, log] : devices_) cut.marks[device] = log->mark(stream_of(device));
-  cut.on_host = std::exchange(unread_, {});
+  cut.placed = std::exchange(unread_, {});
   eager_ = {};
   return cut;
 }
 
 Reading Log::take(Cut cut, const StreamOf& stream_of) {
   Reading reading;
-  std::vector<Placed> placed;
-  entries_.clear();
+  std::vector<Placed>& placed = cut.placed;
   for (const auto& [device, mark] : cut.marks) {
     const auto stream = stream_of ? std::optional(stream_of(device)) : std::nullopt;
-    const std::size_t first = entries_.size();
+    const cuda::Entries taken = devices_.at(device)->take(mark, stream);
     reading.lost += mark.lost;
-    reading.lost_values += devices_.at(device)->take(mark, stream, entries_);
-    placed.reserve(2 * entries_.size());
-    place(first, placed);
+    reading.lost_values += taken.lost_values;
+    place(taken.entries, placed);
   }
-  if (!std::ranges::is_sorted(placed, {}, &Placed::place)) {
-    std::ranges::sort(placed, {}, &Placed::place);
+  if (!std::ranges::is_sorted(placed, {}, &Placed::first)) {
+    std::ranges::sort(placed, {}, &Placed::first);
   }
-
-  std::vector<Record>& records = reading.records;
-  records.reserve(placed.size() + cut.on_host.size());
-  auto host = cut.on_host.begin();
-  const auto add_hosts_until = [&](std::uint64_t ticket) {
-    for (; host != cut.on_host.end() && host->first <= ticket; ++host) {
-      records.push_back(std::move(host->second));
-    }
-  };
-  for (Placed& one : placed) {
-    add_hosts_until(one.place.ticket);
-    const cuda::Entry& entry = entries_[one.entry];
-    records.push_back({std::move(one.label), entry.fingerprint, entry.values});
-  }
-  add_hosts_until(UINT64_MAX);
-  entries_.clear();
+  reading.records.reserve(placed.size());
+  for (Placed& one : placed) reading.records.push_back(std::move(one.second));
   return reading;
 }
 

@@ -100,15 +100,10 @@ class Log {
     bool captured = false;  // Then every replay uses it again.
   };
 
-  // A record in parts, since a whole one is costly to move.
-  struct Placed {
-    Place place;
-    Label label;
-    std::size_t entry = 0;  // In `entries_`.
-  };
+  using Placed = std::pair<Place, Record>;
 
   struct Cut {
-    std::vector<std::pair<std::uint64_t, Record>> on_host;  // With their tickets.
+    std::vector<Placed> placed;  // At first, the host's records.
     std::map<int, cuda::Mark> marks;
   };
 
@@ -116,7 +111,7 @@ class Log {
   Reading take(Cut cut, const StreamOf& stream_of);
   Label label(const Observation& observation);
   void append_on_device(const Observation& observation);
-  void place(std::size_t first, std::vector<Placed>& placed);
+  void place(const std::vector<cuda::Entry>& entries, std::vector<Placed>& placed);
 
   const LogLimits limits_;
   const cpu::ParallelFor parallel_for_;
@@ -125,8 +120,7 @@ class Log {
   std::uint64_t tickets_ = 0;
   Counts eager_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, Counts> graphs_;  // By capture and tape.
-  decltype(Cut::on_host) unread_;
-  std::vector<cuda::Entry> entries_;  // Of the reading in hand; its memory serves the next.
+  std::vector<Placed> unread_;
   std::deque<Cut> cuts_;
   std::unordered_map<std::uint64_t, Pending> pending_;  // By ticket.
   std::map<int, std::unique_ptr<cuda::DeviceLog>> devices_;

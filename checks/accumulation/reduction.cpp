@@ -9,11 +9,13 @@ namespace {
 Record scaled_sum(const std::vector<const Record*>& records, std::size_t divisor) {
   Record sum{static_cast<const Label&>(*records[0])};
   const double share = 1 / static_cast<double>(divisor);
+  Sketch total{};
   for (const Record* record : records) {
     const Sketch sketch = record->fingerprint.whole_sketch();
-    for (int i = 0; i < kBuckets; ++i) sum.fingerprint.sketch[i] += share * sketch[i];
+    for (int i = 0; i < kBuckets; ++i) total[i] += share * sketch[i];
     sum.fingerprint.norm += share * record->fingerprint.norm;
   }
+  sum.fingerprint.sketch = SharedSketch(total);
   return sum;
 }
 
@@ -72,7 +74,7 @@ PooledWindows::PooledWindows(std::vector<Window> own, const Trace& trace, int st
     Record& total = records_.emplace_back(scaled_sum(last_sums, sharers.size()));
     const Fingerprint& final = window.final->fingerprint;
     total.fingerprint.norm =
-        final.norm * l2_norm(total.fingerprint.sketch) / l2_norm(final.whole_sketch());
+        final.norm * l2_norm(*total.fingerprint.sketch) / l2_norm(final.whole_sketch());
     window.batches.clear();
     for (const Window* sharer : sharers) {
       for (const MicroBatch& batch : sharer->batches) {

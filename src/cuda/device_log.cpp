@@ -81,12 +81,12 @@ class RingLog final : public DeviceLog {
     return {released_ + unread, unread, header.lost - std::exchange(lost_, header.lost)};
   }
 
-  std::uint64_t take(const Mark& mark, std::optional<Stream> given,
-                     std::vector<Entry>& entries) override {
+  Entries take(const Mark& mark, std::optional<Stream> given) override {
     const Scope scope(device_);
     auto* stream = given ? static_cast<cudaStream_t>(*given) : arena_->stream();
-    std::uint64_t lost_values = 0;
-    entries.reserve(entries.size() + (mark.end - released_));
+    Entries taken;
+    auto& [entries, lost_values] = taken;
+    entries.reserve(mark.end - released_);
     while (released_ < mark.end) {
       const std::uint64_t place = released_ % ring_.capacity;
       const std::uint64_t count = std::min({mark.end - released_, ring_.capacity - place, kBatch});
@@ -107,7 +107,7 @@ class RingLog final : public DeviceLog {
       release(count, stream);
       released_ += count;
     }
-    return lost_values;
+    return taken;
   }
 
  private:

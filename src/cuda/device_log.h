@@ -53,6 +53,11 @@ struct Entry {
   std::shared_ptr<const std::vector<std::byte>> values;
 };
 
+struct Entries {
+  std::vector<Entry> entries;     // In the order in which their kernels started.
+  std::uint64_t lost_values = 0;  // Launches that found no free slot for their values.
+};
+
 // Not thread-safe. Graphs that captured an append keep its memory alive, and may go on replaying.
 class DeviceLog {
  public:
@@ -71,11 +76,9 @@ class DeviceLog {
   // Waits for `stream`.
   virtual Mark mark(Stream stream) = 0;
 
-  // Appends the entries from the last mark that was taken up to this one, in the order in which
-  // their kernels started. Returns how many found no free slot for their values. Without a stream
-  // to copy on, it uses one of its own, and waits for no other work.
-  virtual std::uint64_t take(const Mark& mark, std::optional<Stream> stream,
-                             std::vector<Entry>& entries) = 0;
+  // The entries from the last mark that was taken up to this one. Without a stream to copy on, it
+  // uses one of its own, and waits for no other work.
+  virtual Entries take(const Mark& mark, std::optional<Stream> stream) = 0;
 };
 
 std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity);

@@ -63,6 +63,8 @@ Json encode(const Value& value) {
     Fields<Value>::each(value,
                         [&](const char* name, const auto& part) { json[name] = encode(part); });
     return json;
+  } else if constexpr (std::is_same_v<Value, SharedSketch>) {
+    return *value;
   } else if constexpr (Optional<Value>) {
     return value ? encode(*value) : Json();
   } else if constexpr (PairLike<Value>) {
@@ -92,6 +94,8 @@ void decode(const Json& json, Value& value) {
     Fields<Value>::each(value, [&](const char* name, auto& part) {
       if (const auto found = json.find(name); found != json.end()) decode(*found, part);
     });
+  } else if constexpr (std::is_same_v<Value, SharedSketch>) {
+    value = SharedSketch(json.get<Sketch>());
   } else if constexpr (Optional<Value>) {
     if (!json.is_null()) decode(json, value.emplace());
   } else if constexpr (PairLike<Value>) {
@@ -100,8 +104,7 @@ void decode(const Json& json, Value& value) {
   } else if constexpr (MapLike<Value>) {
     using Entry = std::pair<typename Value::key_type, typename Value::mapped_type>;
     for (Entry& entry : decoded<std::vector<Entry>>(json)) value.insert(std::move(entry));
-  } else if constexpr (std::ranges::range<Value> && !std::is_same_v<Value, std::string> &&
-                       !std::is_same_v<Value, Sketch>) {
+  } else if constexpr (std::ranges::range<Value> && !std::is_same_v<Value, std::string>) {
     require(json.is_array(), "a list was expected");
     for (const Json& item : json) {
       value.insert(value.end(), decoded<typename Value::value_type>(item));

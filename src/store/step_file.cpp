@@ -168,7 +168,8 @@ Record decode_record(const Json& json, std::size_t index, const TensorFile& file
     return row_of<Sketch>(file.bytes_of("sketches", "F64", kBuckets), decoded<std::size_t>(row));
   };
   record.fingerprint = {counts[0], counts[1], counts[2], counts[3], counts[4],
-                        counts[5], norms[0],  norms[1],  norms[2],  sketch(json.at("sketch"))};
+                        counts[5], norms[0],  norms[1],  norms[2]};
+  record.fingerprint.sketch = SharedSketch(sketch(json.at("sketch")));
   if (json.contains("mask_sketch")) {
     const Sketch of_masks = sketch(json["mask_sketch"]);
     record.fingerprint.mask_sketch.assign(of_masks.begin(), of_masks.end());
@@ -222,7 +223,7 @@ std::string encode_step(const Step& step, const Trace& run) {
     const Fingerprint& print = record.fingerprint;
     Json& entry = records.emplace_back(encode<Label>(record));
     entry["dtype"] = info(record.dtype).name;
-    entry["sketch"] = sketches.add(print.sketch.data());
+    entry["sketch"] = sketches.add((*print.sketch).data());
     if (!print.mask_sketch.empty()) entry["mask_sketch"] = sketches.add(print.mask_sketch.data());
     counts.insert(counts.end(), {print.hash, print.nonfinite_hash, print.mask_hash, print.nans,
                                  print.infinities, print.masked});

@@ -103,7 +103,7 @@ TEST(Threads, GiveTheSameHashAndSums) {
   const Fingerprint whole = fingerprint(values);
   EXPECT_EQ(split.hash, whole.hash);
   EXPECT_NEAR(split.norm, whole.norm, 1e-9);
-  for (int i = 0; i < kBuckets; ++i) EXPECT_NEAR(split.sketch[i], whole.sketch[i], 1e-9);
+  for (int i = 0; i < kBuckets; ++i) EXPECT_NEAR((*split.sketch)[i], (*whole.sketch)[i], 1e-9);
 }
 
 // Stored traces hold fingerprints and no values, so other arithmetic could never be migrated.
@@ -118,7 +118,8 @@ TEST(Fingerprint, StaysAsTraceFormat1HasIt) {
   EXPECT_EQ(got.hash, 0x3534A14EC8E21988U);
   EXPECT_EQ(got.nonfinite_hash, 0x2C414013C7C4130DU);
   EXPECT_EQ(got.mask_hash, 0xF8F883631E73352AU);
-  EXPECT_EQ((std::array{got.sketch[0], got.sketch[100], got.sketch[255]}),
+  const Sketch& sketch = *got.sketch;
+  EXPECT_EQ((std::array{sketch[0], sketch[100], sketch[255]}),
             (std::array<double, 3>{3170, 1025, 2230}));
 }
 

@@ -37,7 +37,7 @@ TEST(Store, ATraceSurvivesItsJourney) {
   EXPECT_EQ(*after.values, *before.values);
   EXPECT_EQ(after.fingerprint.hash, before.fingerprint.hash);
   EXPECT_EQ(after.fingerprint.mask_sketch, before.fingerprint.mask_sketch);
-  EXPECT_EQ(got.start.at(0).fingerprint.sketch, sent.start[0].fingerprint.sketch);
+  EXPECT_EQ(*got.start.at(0).fingerprint.sketch, *sent.start[0].fingerprint.sketch);
   EXPECT_EQ(got.facts.names, sent.facts.names);
   EXPECT_EQ(got.unreadable, sent.unreadable);
   EXPECT_EQ(got.tape.ops.at(0).inputs.at(0).storage, ~0ULL);
