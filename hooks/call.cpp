@@ -40,7 +40,8 @@ Signature::Signature(const c10::OperatorHandle& op)
     : schema(op.schema()),
       space(schema.name().substr(0, schema.name().find(':'))),
       name(schema.name().substr(schema.name().rfind(':') + 1)),
-      is_view(std::ranges::any_of(schema.arguments(), has_alias) &&
+      is_constant(name == "lift_fresh"),
+      is_view(!is_constant && std::ranges::any_of(schema.arguments(), has_alias) &&
               std::ranges::none_of(schema.arguments(), is_written)),
       is_random(op.hasTag(at::Tag::nondeterministic_seeded)),
       changes_only_shape(op.hasTag(at::Tag::inplace_view)) {}
@@ -78,7 +79,7 @@ std::vector<Operand> Call::reads() const {
   const bool takes_only_shape = name.ends_with("_like") || name.starts_with("new_");
   const bool fills = is_one_of(name, {"bernoulli_", "copy_", "exponential_", "fill_", "normal_",
                                       "random_", "uniform_", "zero_"});
-  const bool ignores_self = takes_only_shape || fills || is_constant();
+  const bool ignores_self = takes_only_shape || fills || op_->is_constant;
   return operands([ignores_self](const c10::Argument& argument) {
     return !argument.is_out() && !(ignores_self && argument.name() == "self");
   });

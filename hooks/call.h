@@ -24,6 +24,7 @@ struct Signature {
   c10::FunctionSchema schema;
   std::string space;  // "aten"
   std::string name;   // "add_"
+  bool is_constant;   // It is how a tensor that the host made, as in torch.tensor(0.5), comes in.
   bool is_view;
   bool is_random;
   bool changes_only_shape;
@@ -51,9 +52,6 @@ class Call {
 
   // Whether it launches no kernel, and leaves its result unwritten.
   [[nodiscard]] bool is_allocation() const;
-
-  // Whether it is how a tensor that the host made, as in torch.tensor(0.5), comes in.
-  [[nodiscard]] bool is_constant() const { return op_->name == "lift_fresh"; }
 
   [[nodiscard]] std::vector<Operand> reads() const;
 

@@ -73,7 +73,7 @@ std::vector<Setting> settings_of_constant(const at::Tensor& tensor) {
 }  // namespace
 
 std::vector<Setting> settings_of(const Call& call) {
-  if (call.is_constant()) return settings_of_constant(call.arguments().at(0).toTensor());
+  if (call.op().is_constant) return settings_of_constant(call.arguments().at(0).toTensor());
   std::vector<Setting> found;
   for (std::size_t i = 0; i < call.arguments().size(); ++i) {
     const std::string& name = call.op().schema.arguments().at(i).name();

@@ -64,8 +64,7 @@ void Taper::add_uses(const std::vector<Operand>& operands, bool fingerprint,
 
 std::optional<Op> Taper::begin_op(const Call& call) {
   const Signature& signature = call.op();
-  const bool is_view = signature.is_view && !call.is_constant();
-  if (signature.space == "profiler" || (is_view && !detailed_)) return std::nullopt;
+  if (signature.space == "profiler") return std::nullopt;
   Op op;
   std::vector<Operand> reads = call.reads();
   if (signature.space == "gradaudit") {
@@ -79,7 +78,7 @@ std::optional<Op> Taper::begin_op(const Call& call) {
   const std::string& overload = signature.schema.overload_name();
   op.overload = op.name + "." + (overload.empty() ? "default" : overload);
   op.is_random = signature.is_random;
-  add_uses(reads, detailed_ && !is_view, op.inputs);
+  add_uses(reads, detailed_ && !signature.is_view, op.inputs);
   return op;
 }
 
@@ -88,7 +87,7 @@ int Taper::end_op(Op op, const Call& call, const c10::IValue& result, const Call
   const std::vector<Operand> written = call.writes();
   const std::vector<at::Tensor> results = tensors_in(result);
   const std::vector<bool> is_new =
-      call.is_constant() ? std::vector(results.size(), true) : call.are_new(results);
+      call.op().is_constant ? std::vector(results.size(), true) : call.are_new(results);
   op.is_view = written.empty() && !results.empty() && std::ranges::none_of(is_new, std::identity());
   std::vector<Operand> operands;
   for (int i = 0; i < std::ssize(results); ++i) {

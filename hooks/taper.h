@@ -25,8 +25,8 @@ struct Caller {
 // Not thread-safe.
 class Taper {
  public:
-  // `device` is the one under audit. Unless `detailed`, only what launches kernels is taped, and no
-  // fingerprint is taken.
+  // `device` is the one under audit. Unless `detailed`, no probe is taped, no fingerprint is taken,
+  // and views need not be shown to it.
   Taper(int device, bool detailed);
 
   // Returns the graph's index.

@@ -70,7 +70,8 @@ c10::IValue to_value(py::handle object) {
 
 void bind_call(py::module_& module) {
   py::class_<Signature, std::shared_ptr<Signature>>(module, "Signature")
-      .def_static("find", find_signature);
+      .def_static("find", find_signature)
+      .def_readonly("is_view", &Signature::is_view);
 
   using Tensors = std::vector<at::Tensor>;
   py::class_<Call>(module, "Call")
@@ -78,7 +79,7 @@ void bind_call(py::module_& module) {
       .def_property_readonly("namespace", [](const Call& call) { return call.op().space; })
       .def_property_readonly("name", [](const Call& call) { return call.op().name; })
       .def_property_readonly("is_allocation", &Call::is_allocation)
-      .def_property_readonly("is_constant", &Call::is_constant)
+      .def_property_readonly("is_constant", [](const Call& call) { return call.op().is_constant; })
       .def_property_readonly("writes", [](const Call& call) { return !call.writes().empty(); })
       .def("tensors", &Call::tensors)
       .def("are_new",

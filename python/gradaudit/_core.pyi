@@ -218,6 +218,7 @@ class LeafHook:
     def __init__(self, leaf: Tensor, name: str, kind: Kind, recorder: int, /) -> None: ...
 
 class Signature:
+    is_view: bool
     @staticmethod
     def find(name: str, overload: str, /) -> Signature | None: ...
 

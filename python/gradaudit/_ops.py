@@ -38,6 +38,7 @@ class OpMode(_torch.TorchDispatchMode):
     """Hands every op to `handle`, on autograd's threads too."""
 
     supports_higher_order_operators = True
+    skips_views = False  # They are half of a step's ops.
 
     @contextmanager
     def without_compiler(self) -> Iterator[None]:
@@ -65,6 +66,6 @@ class OpMode(_torch.TorchDispatchMode):
         if not isinstance(func, _torch.OpOverload):
             return self.handle_higher_order(func, args, kwargs)
         signature = _torch.signature(func)
-        if signature is None:
+        if signature is None or (self.skips_views and signature.is_view):
             return func(*args, **kwargs)
         return self.handle(Call(func, signature, args, kwargs))

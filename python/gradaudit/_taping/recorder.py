@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,8 +25,9 @@ class _Graph:
 
 
 class _Mode(OpMode):
-    def __init__(self, handle: Callable[[Call], Any]) -> None:
+    def __init__(self, handle: Callable[[Call], Any], *, skips_views: bool = False) -> None:
         super().__init__()
+        self.skips_views = skips_views
         self.handle = handle  # type: ignore[method-assign, assignment]
 
 
@@ -76,7 +78,7 @@ class TapeRecorder(GraphListener):
         self._taped[number] = graph
         if self._in_window():
             self._taper.note_capture(graph.index, self._when())
-        mode = _Mode(lambda call: self._handle_captured(call, graph))
+        mode = _Mode(partial(self._handle_captured, graph), skips_views=not self._is_detailed)
         mode.__enter__()
         core.hide_probes_from_only_mode(not (self._is_detailed or self._graphs.emulating))
         self._capture = graph, mode
@@ -143,7 +145,7 @@ class TapeRecorder(GraphListener):
             self._taper.end_eager_op(op, call, result, self._lines.caller(), self._when())
         return result
 
-    def _handle_captured(self, call: Call, graph: _Graph) -> Any:
+    def _handle_captured(self, graph: _Graph, call: Call) -> Any:
         op = self._begin_op(call)
         result = call.run()
         if op:
