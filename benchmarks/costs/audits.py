@@ -66,22 +66,13 @@ def run_plainly(*, graphed: bool) -> None:
 
 
 def time_of_audit() -> None:
-    runs: list[float] = []
-
-    def train(run: gradaudit.Run) -> None:
-        start = time.perf_counter()
-        train_124m(run)
-        runs.append(time.perf_counter() - start)
-
     eager, graphed, audit = median_seconds(
         lambda: run_plainly(graphed=False),
         lambda: run_plainly(graphed=True),
-        lambda: gradaudit.audit(train, backend="cuda_graph").assert_ok(),
+        lambda: gradaudit.audit(train_124m, backend="cuda_graph").assert_ok(),
         rounds=7,
     )
-    reference, probed, bare = (statistics.median(runs[first::3]) for first in range(3))
     print(
         f"GPT-2 124M audit of 8 steps: {audit:.2f} s; {audit / graphed:.2f}x a plain run with its "
-        f"graph ({graphed:.2f} s), {audit / eager:.2f}x an eager one ({eager:.2f} s). Its runs "
-        f"take {reference:.2f} s (reference), {probed:.2f} (probed) and {bare:.2f} (bare)"
+        f"graph ({graphed:.2f} s), {audit / eager:.2f}x an eager one ({eager:.2f} s)"
     )
