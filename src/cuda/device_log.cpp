@@ -6,6 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "src/cuda/batch.h"
 #include "src/cuda/launcher.h"
 #include "src/cuda/runtime.h"
 
@@ -15,11 +16,6 @@ namespace {
 void copy(void* to, const void* from, std::size_t bytes, cudaStream_t stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "read the probe log");
   check(cudaStreamSynchronize(stream), "read the probe log");
-}
-
-template <typename T>
-void clear(T* first, std::size_t count, cudaStream_t stream) {
-  check(cudaMemsetAsync(first, 0, count * sizeof(T), stream), "clear the probe log");
 }
 
 // Where a probe's values wait to be read.
@@ -34,6 +30,7 @@ class RingLog final : public DeviceLog {
   // Needs a Scope.
   RingLog(int device, std::uint32_t capacity)
       : device_(device), launcher_(device), arena_(std::make_shared<Arena>(device)) {
+    Batch::prepare();
     ring_.capacity = capacity;
     ring_.entries = static_cast<RingEntry*>(arena_->allocate_zeroed(capacity * sizeof(RingEntry)));
     ring_.sketches = static_cast<double*>(arena_->allocate_zeroed(capacity * sizeof(Sketch)));
@@ -89,21 +86,17 @@ class RingLog final : public DeviceLog {
     entries.reserve(mark.end - released_);
     while (released_ < mark.end) {
       const std::uint64_t place = released_ % ring_.capacity;
-      const std::uint64_t count = std::min({mark.end - released_, ring_.capacity - place, kBatch});
-      await_commits(place, count, stream);
-      batch_.resize(std::max<std::size_t>(batch_.size(), count));
-      copy(batch_.data(), ring_.entries + place, count * sizeof(RingEntry), stream);
-      fetch_sketches(place, count, stream);
+      const std::uint64_t count =
+          std::min({mark.end - released_, ring_.capacity - place, Batch::kMostEntries});
+      const Batch batch(ring_, place, count, stream);
       for (std::size_t i = 0; i < count; ++i) {
-        const RingEntry& entry = batch_[i];
-        entries.push_back({entry.ticket, entry.launch, entry.skipped != 0, fingerprint(i, count)});
+        const RingEntry& entry = batch.entry(i);
+        entries.push_back({entry.ticket, entry.launch, entry.skipped != 0, batch.fingerprint(i)});
         if (stores_.contains(entry.ticket)) {
           entries.back().values = take_values(entry, stream);
           lost_values += entries.back().values ? 0 : 1;
         }
       }
-      clear(ring_.entries + place, count, stream);
-      clear(ring_.commits + place, count, stream);
       release(count, stream);
       released_ += count;
     }
@@ -111,9 +104,6 @@ class RingLog final : public DeviceLog {
   }
 
  private:
-  // No power of two: the pieces of a sketch lie this far apart, and would share a cache set.
-  static constexpr std::uint64_t kBatch = 500;
-
   // Finds a new kernel its memory, and enqueues the copy of the values if they are wanted.
   Launch prepare(const View& view, const Request& request, const Capture& capture) {
     auto* stream = static_cast<cudaStream_t>(request.stream);
@@ -155,45 +145,6 @@ class RingLog final : public DeviceLog {
     return spare ? spare.mapped() : allocate(bytes);
   }
 
-  // An entry is claimed by a kernel that is already running, so this waits for no queued work of
-  // other streams.
-  void await_commits(std::uint64_t place, std::uint64_t count, cudaStream_t stream) const {
-    std::vector<std::uint32_t> commits(count);
-    do {
-      copy(commits.data(), ring_.commits + place, count * sizeof(std::uint32_t), stream);
-    } while (std::ranges::min(commits) < Ring::kWhole);
-  }
-
-  // Leaves zeros behind.
-  void fetch_sketches(std::uint64_t place, std::uint64_t count, cudaStream_t stream) {
-    constexpr std::size_t kPieceBytes = Ring::kPiece * sizeof(double);
-    constexpr std::size_t kPieces = kBuckets / Ring::kPiece;
-    double* first = ring_.sketches + bucket_index(ring_.capacity, place, 0);
-    const std::size_t pitch = ring_.capacity * kPieceBytes;
-    const std::size_t width = count * kPieceBytes;
-    sketches_.resize(std::max<std::size_t>(sketches_.size(), count * kBuckets));
-    check(cudaMemcpy2DAsync(sketches_.data(), width, first, pitch, width, kPieces,
-                            cudaMemcpyDefault, stream),
-          "read the probe log");
-    check(cudaMemset2DAsync(first, pitch, 0, width, kPieces, stream), "clear the probe log");
-    check(cudaStreamSynchronize(stream), "read the probe log");
-  }
-
-  // Of one among the `count` entries that were fetched last.
-  [[nodiscard]] Fingerprint fingerprint(std::size_t number, std::size_t count) const {
-    const RingEntry& entry = batch_[number];
-    Sums sums;
-    sums.totals = entry.totals;
-    if (entry.totals.counts[Totals::kMasked] > 0) {
-      std::ranges::copy(entry.mask_sketch, sums.mask_sketch);
-    }
-    for (unsigned first = 0; first < kBuckets; first += Ring::kPiece) {
-      std::copy_n(&sketches_[bucket_index(count, number, first)], Ring::kPiece,
-                  sums.sketch + first);
-    }
-    return finish(sums);
-  }
-
   // Null if they found no slot.
   std::shared_ptr<std::vector<std::byte>> take_values(const RingEntry& entry, cudaStream_t stream) {
     const Store store = stores_.at(entry.ticket);
@@ -217,8 +168,6 @@ class RingLog final : public DeviceLog {
   Ring ring_{};
   std::uint64_t released_ = 0;
   Counter lost_ = 0;
-  std::vector<RingEntry> batch_;
-  std::vector<double> sketches_;  // Of the batch, in pieces as in the ring.
   std::unordered_set<Counter> captures_;
   std::unordered_map<cudaStream_t, Scratch*> eager_scratch_;
   std::unordered_map<Counter, Store> stores_;  // By ticket.
