@@ -24,13 +24,8 @@ class Call(core.Call):
     def run(self) -> Any:
         result = self.op(*self.args, **self.kwargs)
         # On a CPU, nothing else would order a replay's next op or a probe behind a collective.
-        is_collective = self.namespace in ("c10d", "_c10d_functional")
-        is_blocking = is_collective and not any(word in self.name for word in ("send", "recv"))
-        if is_blocking and not any(tensor.is_cuda for tensor in self.tensors()):
-            _torch.wait_for_collective(result, is_functional=self.namespace != "c10d")
-            # gloo copies its result out again on every wait, from a buffer that no replay fills.
-            if self.namespace == "c10d" and "reduce_scatter" in self.name:
-                return result[0], _torch.finished_work(result[0])
+        if _torch.can_wait_for(self) and not any(tensor.is_cuda for tensor in self.tensors()):
+            return _torch.wait_for_collective(self, result)
         return result
 
 

@@ -220,20 +220,27 @@ def is_collective(namespace: str) -> bool:
     return namespace.lstrip("_").startswith(("c10d", "dtensor", "fsdp"))
 
 
-def wait_for_collective(result: Any, *, is_functional: bool) -> None:
-    """`result` is what its op returned."""
+def can_wait_for(call: core.Call) -> bool:
+    """Whether it is a collective. A send or a receive may need the rank's next call to end."""
+    is_of_ranks = call.namespace in ("c10d", "_c10d_functional")
+    return is_of_ranks and not any(word in call.name for word in ("send", "recv"))
+
+
+def wait_for_collective(call: core.Call, result: Any) -> Any:
+    """Takes what its op returned, and gives what the caller should get."""
+    is_functional = call.namespace != "c10d"
+    c10d: Any = torch._C._distributed_c10d
     for part in result if isinstance(result, (tuple, list)) else [result]:
         if isinstance(part, torch.ScriptObject):
-            torch._C._distributed_c10d.Work.unbox(part).wait()
+            c10d.Work.unbox(part).wait()
         elif is_functional and type(part) is torch.Tensor:
             torch.ops._c10d_functional.wait_tensor(part)
-
-
-def finished_work(value: Any) -> Any:
-    """As an op of c10d returns it."""
+    if is_functional or "reduce_scatter" not in call.name:
+        return result
+    # gloo copies its result out again on every wait, from a buffer that no replay fills.
     future: Any = torch.futures.Future()
-    future.set_result(value)
-    return cast(Any, torch._C._distributed_c10d)._create_work_from_future(future).boxed()
+    future.set_result(result[0])
+    return result[0], c10d._create_work_from_future(future).boxed()
 
 
 def default_store(prefix: str) -> Any:
