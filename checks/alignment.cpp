@@ -114,10 +114,15 @@ Alignment align(std::span<const Record> reference, std::span<const Record> candi
       alike.pairs.push_back({&reference[i], &candidate[i]});
     return alike;
   }
+  // A bare run has few of the reference's sites, so only the candidate's get a group.
   std::unordered_map<Site, Group, SiteHash> groups;
-  groups.reserve(reference.size());
-  for (const Record& record : reference) groups[record.site].reference.push_back(&record);
+  groups.reserve(candidate.size());
   for (const Record& record : candidate) groups[record.site].candidate.push_back(&record);
+  for (const Record& record : reference) {
+    if (const auto group = groups.find(record.site); group != groups.end()) {
+      group->second.reference.push_back(&record);
+    }
+  }
 
   std::vector<Pair> matched;
   for (auto& [site, group] : groups) {
@@ -146,7 +151,7 @@ Alignment align(std::span<const Record> reference, std::span<const Record> candi
   for (std::size_t i = 0; i <= reference.size(); ++i) {
     for (const Record* record : before[i]) alignment.pairs.push_back({nullptr, record});
     if (i == reference.size()) break;
-    if (of_reference[i] != nullptr || groups[reference[i].site].candidate.empty()) {
+    if (of_reference[i] != nullptr || !groups.contains(reference[i].site)) {
       alignment.pairs.push_back({&reference[i], of_reference[i]});
     } else {
       alignment.surplus.push_back(&reference[i]);

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "checks/site_map.h"
+#include "src/site_map.h"
 
 namespace gradaudit {
 namespace {

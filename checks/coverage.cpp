@@ -5,7 +5,7 @@
 #include <map>
 #include <numeric>
 
-#include "checks/site_map.h"
+#include "src/site_map.h"
 #include "src/text.h"
 
 namespace gradaudit {

@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "checks/comparison.h"
-#include "checks/site_map.h"
+#include "src/site_map.h"
 
 namespace gradaudit {
 namespace {

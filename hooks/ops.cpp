@@ -18,8 +18,9 @@ void observe_kernel(const at::Tensor& tensor, std::string_view name, std::int64_
                     RecorderId id, const std::optional<at::Tensor>& unless) {
   TORCH_CHECK(kind >= 0 && kind <= static_cast<int>(Kind::SurvivingGrad), "no such kind: ", kind);
   // Compiled code calls this without the front below.
-  if (const auto recorder = find_recorder(id); recorder && !why_unreadable(tensor)) {
-    const Site site{std::string(name), static_cast<Kind>(kind)};
+  const Site site{std::string(name), static_cast<Kind>(kind)};
+  const auto recorder = find_recorder(id);
+  if (recorder && !why_unreadable(tensor) && recorder->selects(site)) {
     recorder->record(tensor, site, unless ? &*unless : nullptr);
   }
 }

@@ -32,7 +32,7 @@ class Recorder {
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
 
-  // Whether it cares for this site at all.
+  // Whether it cares for this site at all. If not, it must be told nothing more of it.
   virtual bool selects(const Site& /*site*/) { return true; }
 
   // Appends a tensor to the log, on its device's current stream. Keeps no reference to it.

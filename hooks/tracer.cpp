@@ -10,9 +10,7 @@ Tracer::Tracer(Config config, RunPlan plan)
 
 bool Tracer::selects(const Site& site) {
   const std::scoped_lock lock(guard_);
-  const auto [entry, added] = selected_.try_emplace(site);
-  if (added) entry->second = select(config_, site).has_value();
-  return entry->second;
+  return selected_.get(site, [&] { return select(config_, site).has_value(); });
 }
 
 bool Tracer::keeps_values_now() const {
@@ -20,7 +18,6 @@ bool Tracer::keeps_values_now() const {
 }
 
 Keep Tracer::wants(const Site& site, const Origin& origin) {
-  if (!selects(site)) return Keep::Nothing;
   const std::scoped_lock lock(guard_);
   // A captured probe serves every later step, wherever the capture happens.
   const bool captured = origin.capture != 0;
@@ -30,7 +27,6 @@ Keep Tracer::wants(const Site& site, const Origin& origin) {
 }
 
 void Tracer::refuse(const Site& site, const std::string& what) {
-  if (!selects(site)) return;
   const std::scoped_lock lock(guard_);
   trace_.unreadable.emplace(site, what);
 }
@@ -83,7 +79,7 @@ void Tracer::end_step(std::optional<Update> update) {
 
 void Tracer::set_facts(Facts facts) {
   trace_.facts = std::move(facts);
-  for (const auto& [site, selected] : selected_) trace_.facts.names.insert(site.name);
+  for (const Site* site : selected_.sites()) trace_.facts.names.insert(site->name);
 }
 
 void Tracer::write(RunWriter& writer, Facts facts) {

@@ -4,11 +4,11 @@
 #include <deque>
 #include <mutex>
 #include <optional>
-#include <unordered_map>
 
 #include "hooks/recorder.h"
 #include "src/config.h"
 #include "src/run_plan.h"
+#include "src/site_map.h"
 #include "src/store/recording.h"
 #include "src/trace.h"
 
@@ -58,7 +58,7 @@ class Tracer final : public Recorder {
 
   std::mutex guard_;  // Held for all below, and never while the log is used.
   std::optional<int> step_;
-  std::unordered_map<Site, bool, SiteHash> selected_;
+  SiteMap<bool> selected_;
   Trace trace_;
 };
 

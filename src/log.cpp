@@ -101,7 +101,11 @@ Log::Cut Log::make_cut(const StreamOf& stream_of) {
   Cut cut;
   for (const auto& [device, log] : devices_) cut.marks[device] = log->mark(stream_of(device));
   cut.placed = std::exchange(unread_, {});
-  eager_ = {};
+  if (std::exchange(eager_.order, 0) > 0) {
+    // The names that were just used will likely come again, so they keep their nodes.
+    std::erase_if(eager_.invocations, [](const auto& entry) { return entry.second == 0; });
+    for (auto& [name, count] : eager_.invocations) count = 0;
+  }
   return cut;
 }
 

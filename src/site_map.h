@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "src/site.h"
 
@@ -32,6 +33,13 @@ class SiteMap {
   }
 
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
+
+  [[nodiscard]] std::vector<const Site*> sites() const {
+    std::vector<const Site*> all;
+    all.reserve(size());
+    for (const auto& [site, entry] : entries_) all.push_back(&site);
+    return all;
+  }
 
  private:
   struct Entry {
