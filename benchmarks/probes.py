@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from costs import audits, cpu, fingerprints, memory, opguard_replays, profile, replays
+from costs import audits, cpu, fingerprints, host_time, memory, opguard_replays, replays
 
 # Memory comes first, so that it counts the kernels that a first probe loads.
 ON_GPU = {
@@ -15,7 +15,7 @@ ON_GPU = {
     "replays": replays.with_probes,
     "steps": audits.time_of_steps,
     "audit": audits.time_of_audit,
-    "profile": profile.of_audit,
+    "profile": host_time.of_audit,
     "fingerprints": fingerprints.bandwidths,
     "torch-cudagraph-debug": replays.against_peer,
     "opguard": opguard_replays.during_replays,
