@@ -1,10 +1,12 @@
 """Counts false alarms and catches under torch.compile: python benchmarks/false_alarms.py
 
 Beside gradaudit it shows `torch._dynamo.utils.same` and `torch.testing.assert_close`, at their
-defaults, on the first step's gradients of the same eager and compiled runs.
+defaults, on the first step's gradients of the same eager and compiled runs. With `--results`, a run
+that was stopped goes on where it was, also on another machine.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import random
@@ -14,7 +16,8 @@ import tempfile
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -111,16 +114,24 @@ def cases_of(family: str, precision: str, device: str, seeds: range) -> list[Cas
     base = Case(family, precision, device)
     cases = [base._replace(optimizer=o, seed=s) for s in seeds for o in ("sgd", "adam")]
     errors = {"fp32": [1e-4], "bf16": [0.05] * (family == "transformer")}.get(precision, [])
-    return cases + [base._replace(seed=s, error=e) for e in errors for s in seeds[:4]]
+    return [base._replace(seed=s, error=e) for e in errors for s in seeds[:4]] + cases
 
 
-def run_group(cases: list[Case]) -> list[Result]:
+def run_group(cases: list[Case], results: Path) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     # In torch 2.11, AOTAutograd's cache serves bf16 code to fp16 autocast, which rightly fails.
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        return [audit(case) for case in cases]
+        for case in cases:
+            line = json.dumps(asdict(audit(case))) + "\n"
+            with results.open("ab", buffering=0) as file:  # One write, as all processes append.
+                file.write(line.encode())
+
+
+def read_results(path: Path) -> list[Result]:
+    lines = path.read_text().splitlines() if path.exists() else []
+    return [Result(**row | {"case": Case(*row["case"])}) for row in map(json.loads, lines)]
 
 
 def print_tables(results: list[Result]) -> None:
@@ -143,25 +154,40 @@ def print_tables(results: list[Result]) -> None:
         print(f"| {error:.2%} | {precision} | {family} | {' | '.join(map(str, counts))} |")
 
 
+def run_missing(groups: list[list[Case]], results: Path, jobs: int) -> None:
+    """A process takes all cases that share a compiled graph."""
+    known = {result.case for result in read_results(results)}
+    missing = [[case for case in group if case not in known] for group in groups]
+    if jobs > 1:  # Or each would start a compiler process for every core.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        running = [pool.submit(run_group, group, results) for group in missing if group]
+        for number, done in enumerate(as_completed(running), start=1):
+            done.result()
+            print(f"{number} of {len(running)} groups done", file=sys.stderr)
+
+
 def main() -> None:
+    possible = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=9)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--devices", nargs="+", choices=possible, default=possible)
+    parser.add_argument("--results", type=Path, help="keep each audit there, and count all in it")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
-    devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-    # A process takes all cases that share a compiled graph.
-    groups = [cases_of(f, p, d, seeds) for f in FAMILIES for d in devices for p in PRECISIONS[d]]
-    results: list[Result] = []
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for done in as_completed(pool.submit(run_group, group) for group in groups):
-            results += done.result()
-            print(f"{len(results)} of {sum(map(len, groups))} audits done", file=sys.stderr)
-            for result in done.result():
-                if not (result.at_layer if result.case.error else result.verdict == "pass"):
-                    print(result.case, result.text, sep="\n", flush=True)
-    gpu = torch.cuda.get_device_name() if "cuda" in devices else "no GPU"
+    groups = [
+        cases_of(f, p, d, seeds) for f in FAMILIES for d in options.devices for p in PRECISIONS[d]
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        path = options.results or Path(folder) / "results.jsonl"
+        run_missing(groups, path, options.jobs)
+        results = read_results(path)
+    for result in results:
+        if not (result.at_layer if result.case.error else result.verdict == "pass"):
+            print(result.case, result.text, sep="\n")
+    gpu = torch.cuda.get_device_name() if "cuda" in options.devices else "no GPU"
     print(f"torch {torch.__version__}, {gpu}")
     print_tables(results)
 
