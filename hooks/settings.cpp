@@ -1,5 +1,6 @@
 #include "hooks/settings.h"
 
+#include <ATen/core/functional.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
@@ -41,11 +42,7 @@ std::string text_of(const c10::IValue& value) {
     return concat("(", decimal(value.toComplexDouble().real()),
                   imaginary.starts_with('-') ? "" : "+", imaginary, "j)");
   }
-  std::string items;
-  for (const c10::IValue& item : value.toListRef()) {
-    items += (items.empty() ? "" : ", ") + text_of(item);
-  }
-  return "[" + items + "]";
+  return concat("[", join(c10::fmap(value.toListRef(), text_of), ", "), "]");
 }
 
 Setting setting(const std::string& name, const c10::IValue& value) {

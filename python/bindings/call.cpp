@@ -8,6 +8,7 @@
 
 #include "hooks/call.h"
 #include "hooks/jitter.h"
+#include "hooks/tensors.h"
 #include "python/bindings/bindings.h"
 
 namespace gradaudit {
@@ -71,7 +72,8 @@ c10::IValue to_value(py::handle object) {
 void bind_call(py::module_& module) {
   py::class_<Signature, std::shared_ptr<Signature>>(module, "Signature")
       .def_static("find", find_signature)
-      .def_readonly("is_view", &Signature::is_view);
+      .def_readonly("is_view", &Signature::is_view)
+      .def_readonly("is_random", &Signature::is_random);
 
   using Tensors = std::vector<at::Tensor>;
   py::class_<Call>(module, "Call")
@@ -88,6 +90,7 @@ void bind_call(py::module_& module) {
         return call.outputs(tensors_in(to_value(result)));
       });
 
+  module.def("storage_id", storage_id);
   module.def("jitter",
              [](const Call& call, const Tensors& outputs, std::uint64_t seed, bool mirrored) {
                jitter(call.op().name, call.tensors(), outputs, seed, mirrored);

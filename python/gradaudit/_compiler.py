@@ -65,7 +65,8 @@ def _inductor_keeping_draws() -> Iterator[None]:
     reorder = post_grad.reorder_for_locality
 
     def draws(op: Any) -> bool:
-        return isinstance(op, _torch.OpOverload) and _torch.draws_random_numbers(op)
+        signature = _torch.signature(op) if isinstance(op, _torch.OpOverload) else None
+        return signature is not None and signature.is_random
 
     def chain_draws(schedule: Any) -> None:
         nodes = [n for n in schedule.nodes if draws(getattr(n.node, "op_overload", None))]

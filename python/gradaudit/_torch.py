@@ -40,15 +40,6 @@ def op_name(op: OpOverload) -> str:
     return str(op._schema.name)
 
 
-def draws_random_numbers(op: OpOverload) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
-
-
-def storage_id(tensor: torch.Tensor) -> int | None:
-    """The same for all views of one storage while it lives; None for a tensor without one."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
-
-
 def is_symbolic_zero(tensor: torch.Tensor) -> bool:
     """Whether it is zeros without memory, as forward-mode AD and some derivatives make."""
     return bool(tensor._is_zerotensor())

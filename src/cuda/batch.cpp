@@ -8,7 +8,6 @@
 namespace gradaudit::cuda {
 namespace {
 
-constexpr const char* kReading = "read the probe log";
 constexpr const char* kClearing = "clear the probe log";
 
 struct Buffer {
@@ -30,12 +29,6 @@ Buffer& buffer() {
 }
 
 template <typename T>
-void fetch(T* to, const T* from, std::size_t count, cudaStream_t stream) {
-  check(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyDefault, stream), kReading);
-  check(cudaStreamSynchronize(stream), kReading);
-}
-
-template <typename T>
 void clear(T* first, std::size_t count, cudaStream_t stream) {
   check(cudaMemsetAsync(first, 0, count * sizeof(T), stream), kClearing);
 }
@@ -52,7 +45,7 @@ Batch::Batch(const Ring& ring, std::uint64_t place, std::uint64_t count, cudaStr
   // An entry is claimed by a kernel that is already running, so this waits for no queued work of
   // other streams.
   do {
-    fetch(commits.data(), ring.commits + place, count, stream);
+    copy_and_wait(commits.data(), ring.commits + place, count * sizeof commits[0], stream);
   } while (std::ranges::min(std::span(commits).first(count)) < Ring::kWhole);
 
   constexpr std::size_t kPieceBytes = Ring::kPiece * sizeof(double);
@@ -62,8 +55,8 @@ Batch::Batch(const Ring& ring, std::uint64_t place, std::uint64_t count, cudaStr
   const std::size_t width = count * kPieceBytes;
   check(cudaMemcpy2DAsync(sketches.data(), width, first, pitch, width, kPieces, cudaMemcpyDefault,
                           stream),
-        kReading);
-  fetch(entries.data(), ring.entries + place, count, stream);
+        "read the probe log");
+  copy_and_wait(entries.data(), ring.entries + place, count * sizeof entries[0], stream);
 
   check(cudaMemset2DAsync(first, pitch, 0, width, kPieces, stream), kClearing);
   clear(ring.entries + place, count, stream);

@@ -9,8 +9,8 @@
 
 namespace gradaudit::cuda {
 
-// Neighbouring entries, in the process's one buffer of pinned memory: a copy to other memory takes
-// the driver several times as long. A second batch waits until the first is gone.
+// Neighbouring entries, in the process's one buffer of pinned memory, which spares the driver a
+// staging copy. A second batch waits until the first is gone.
 class Batch {
  public:
   // No power of two: the pieces of a sketch lie this far apart, and would share a cache set.

@@ -13,11 +13,6 @@
 namespace gradaudit::cuda {
 namespace {
 
-void copy(void* to, const void* from, std::size_t bytes, cudaStream_t stream) {
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "read the probe log");
-  check(cudaStreamSynchronize(stream), "read the probe log");
-}
-
 // Where a probe's values wait to be read.
 struct Store {
   std::byte* values;
@@ -71,7 +66,7 @@ class RingLog final : public DeviceLog {
       throw std::runtime_error("probes cannot be read during a capture; read after the replay");
     }
     RingHeader header{};
-    copy(&header, ring_.header, sizeof header, stream);
+    copy_and_wait(&header, ring_.header, sizeof header, stream);
     const Cursor& cursor = header.cursor;
     const std::uint32_t unread =
         std::min(cursor.next, cursor.limit) + ring_.capacity - cursor.limit;
@@ -151,10 +146,10 @@ class RingLog final : public DeviceLog {
     std::shared_ptr<std::vector<std::byte>> values;
     if (entry.slot != kNone) {
       values = std::make_shared<std::vector<std::byte>>(store.bytes);
-      copy(values->data(), store.values + entry.slot * store.bytes, store.bytes, stream);
+      copy_and_wait(values->data(), store.values + entry.slot * store.bytes, store.bytes, stream);
     }
     if (store.scratch != nullptr) {
-      copy(&store.scratch->released, &entry.kept, sizeof entry.kept, stream);
+      copy_and_wait(&store.scratch->released, &entry.kept, sizeof entry.kept, stream);
     } else {
       spare_buffers_.emplace(store.bytes, store.values);
       stores_.erase(entry.ticket);

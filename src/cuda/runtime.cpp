@@ -106,6 +106,11 @@ std::size_t device_bytes() {
   return held_bytes;
 }
 
+void copy_and_wait(void* to, const void* from, std::size_t bytes, cudaStream_t stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "read the probe log");
+  check(cudaStreamSynchronize(stream), "read the probe log");
+}
+
 void tie_to_graph(std::shared_ptr<void> owned, cudaGraph_t graph) {
   using Holder = std::shared_ptr<void>;
   auto holder = std::make_unique<Holder>(std::move(owned));

@@ -62,6 +62,9 @@ class Arena {
 
 std::vector<Site> labels_of(const void* address);
 
+// In either direction. It waits for `stream` alone.
+void copy_and_wait(void* to, const void* from, std::size_t bytes, cudaStream_t stream);
+
 // Keeps `owned` alive for as long as `graph`, or any executable made from it, exists.
 void tie_to_graph(std::shared_ptr<void> owned, cudaGraph_t graph);
 

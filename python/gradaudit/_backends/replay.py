@@ -53,7 +53,7 @@ class _EmulatedGraph:
     def hold(self, tensor: torch.Tensor) -> torch.Tensor:
         """An alias, which later changes to the tensor's shape or storage do not reach. The tensor
         itself would not do: autograd makes one `.grad` only if nobody else holds it."""
-        if storage := _torch.storage_id(tensor):
+        if storage := core.storage_id(tensor):
             self.held[storage] += 1
             self._extents[storage] = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
         return tensor.detach()
