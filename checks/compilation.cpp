@@ -24,8 +24,9 @@ constexpr auto kStages = std::to_array<StageText>({
      "with torch.compiler.disable"},
     {Stage::AotAutograd, "aot_autograd",
      "AOTAutograd brings it in: backend=\"aot_eager\" has it, and backend=\"eager\" does not",
-     "look for in-place updates of tensors that the backward needs, and for autocast regions; or "
-     "keep this code out of the graph with torch.compiler.disable"},
+     "look for in-place updates of tensors that the backward needs, for autocast regions, and for "
+     "a requires_grad that changes; or keep this code out of the graph with "
+     "torch.compiler.disable"},
     {Stage::Inductor, "inductor", "Inductor brings it in: backend=\"aot_eager\" does not have it",
      "keep this code out of the graph with torch.compiler.disable, and report it to PyTorch"},
 });

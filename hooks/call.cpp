@@ -36,15 +36,23 @@ void add_tensors(c10::ArrayRef<c10::IValue> values, std::vector<at::Tensor>& ten
 
 }  // namespace
 
-Signature::Signature(const c10::OperatorHandle& op)
-    : schema(op.schema()),
+Signature::Signature(c10::FunctionSchema declared)
+    : schema(std::move(declared)),
       space(schema.name().substr(0, schema.name().find(':'))),
       name(schema.name().substr(schema.name().rfind(':') + 1)),
       is_constant(name == "lift_fresh"),
       is_view(!is_constant && std::ranges::any_of(schema.arguments(), has_alias) &&
-              std::ranges::none_of(schema.arguments(), is_written)),
-      is_random(op.hasTag(at::Tag::nondeterministic_seeded)),
-      changes_only_shape(op.hasTag(at::Tag::inplace_view)) {}
+              std::ranges::none_of(schema.arguments(), is_written)) {}
+
+Signature::Signature(const c10::OperatorHandle& op) : Signature(op.schema()) {
+  is_random = op.hasTag(at::Tag::nondeterministic_seeded);
+  changes_only_shape = op.hasTag(at::Tag::inplace_view);
+}
+
+Signature Signature::of_higher_order(const std::string& name) {
+  const c10::Argument operands("operands", c10::ListType::ofTensors());
+  return Signature(c10::FunctionSchema("higher_order::" + name, "", {operands}, {}));
+}
 
 std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
   std::vector<at::Tensor> tensors;

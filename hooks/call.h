@@ -19,15 +19,19 @@ namespace gradaudit {
 
 // It outlives the op's registration.
 struct Signature {
+  explicit Signature(c10::FunctionSchema declared);
   explicit Signature(const c10::OperatorHandle& op);
+
+  // For an op that takes functions, and so has no schema: all its tensors as one list.
+  static Signature of_higher_order(const std::string& name);
 
   c10::FunctionSchema schema;
   std::string space;  // "aten"
   std::string name;   // "add_"
   bool is_constant;   // It is how a tensor that the host made, as in torch.tensor(0.5), comes in.
   bool is_view;
-  bool is_random;
-  bool changes_only_shape;
+  bool is_random = false;
+  bool changes_only_shape = false;
 };
 
 // A tensor that a call takes or returns.

@@ -31,6 +31,7 @@ def settings_for_audit(*, probed: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
         stack.enter_context(torch._dynamo.config.patch(use_numpy_random_stream=True))
+        stack.enter_context(_tracing_as_in_eager())
         if torch.__version__ < "2.13":
             stack.enter_context(_eager_order_of_draws())
         if probed:
@@ -42,9 +43,37 @@ def settings_for_audit(*, probed: bool) -> Iterator[None]:
         yield
 
 
+def _tracing_as_in_eager() -> AbstractContextManager[None]:
+    """Even in eager, Dynamo traces the functions that `torch.cond` and `flex_attention` take, to
+    find the tensors that they close over. No stance may stop that, and it is not compiled code."""
+    from torch._dynamo import eval_frame
+    from torch._dynamo.utils import counters
+    from torch._higher_order_ops import utils
+
+    set_up_tracing = utils._set_compilation_env
+
+    @contextmanager
+    def tracing() -> Iterator[None]:
+        graphs = counters["stats"]["unique_graphs"]
+        try:
+            with patched(eval_frame, "_stance", eval_frame.DynamoStance()), set_up_tracing():
+                yield
+        finally:
+            counters["stats"]["unique_graphs"] = graphs
+
+    return patched(utils, "_set_compilation_env", tracing)
+
+
+def is_tracing_higher_order_op() -> bool:
+    from torch._higher_order_ops.utils import _in_hop_compile
+
+    return _in_hop_compile()
+
+
 def _eager_order_of_draws() -> AbstractContextManager[None]:
     """Before torch 2.13, Inductor reorders random ops even under `fallback_random`, as in the two
-    halves of an nn.Transformer, and may lay out a dropout's mask in another order."""
+    halves of an nn.Transformer, may lay out a dropout's mask in another order, and draws RReLU's
+    slopes in its own way."""
     entry = torch._TorchCompileInductorWrapper
     compile_graph = entry.__call__
 
@@ -57,7 +86,7 @@ def _eager_order_of_draws() -> AbstractContextManager[None]:
 
 @contextmanager
 def _inductor_keeping_draws() -> Iterator[None]:
-    from torch._inductor import lowering, scheduler
+    from torch._inductor import decomposition, lowering, scheduler
     from torch._inductor.fx_passes import post_grad
     from torch._inductor.virtualized import V
 
@@ -80,11 +109,15 @@ def _inductor_keeping_draws() -> Iterator[None]:
 
     mask_layout = {torch.ops.aten.native_dropout.default: lowering.constrain_to_fx_strides}
     layouts = lowering._maybe_layout_constraints | mask_layout
+    decompositions = dict(decomposition.decompositions)
+    decompositions.pop(torch.ops.aten.rrelu_with_noise_functional.default, None)
     config: Any = torch.compiler.config
     with (
         patched(scheduler.Scheduler, "compute_dependencies", chain_draws),
         patched(post_grad, "reorder_for_locality", reorder_without_draws),
         patched(lowering, "_maybe_layout_constraints", layouts),
+        patched(decomposition, "decompositions", decompositions),
+        patched(lowering, "decompositions", decompositions),
         config.patch(cache_key_tag=f"{config.cache_key_tag}gradaudit"),
     ):
         yield

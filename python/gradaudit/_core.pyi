@@ -222,6 +222,8 @@ class Signature:
     is_random: bool
     @staticmethod
     def find(name: str, overload: str, /) -> Signature | None: ...
+    @staticmethod
+    def of_higher_order(name: str, /) -> Signature: ...
 
 class Call:
     namespace: str

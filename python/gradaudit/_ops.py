@@ -6,19 +6,22 @@ from typing import Any
 
 import torch
 
-from gradaudit import _torch
+from gradaudit import _compiler, _torch, _tree
 from gradaudit._native import core
 
 
 class Call(core.Call):
     def __init__(
         self,
-        op: _torch.OpOverload,
+        op: _torch.Op,
         signature: core.Signature,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        super().__init__(signature, args, kwargs)
+        if isinstance(op, _torch.OpOverload):
+            super().__init__(signature, args, kwargs)
+        else:  # Such as flex_attention. No mode sees the ops within it.
+            super().__init__(signature, (_tree.tensors((args, kwargs)),), {})
         self.op, self.signature, self.args, self.kwargs = op, signature, args, kwargs
 
     def run(self) -> Any:
@@ -35,6 +38,11 @@ class OpMode(_torch.TorchDispatchMode):
     supports_higher_order_operators = True
     skips_views = False  # They are half of a step's ops.
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Whether Dynamo may run in this mode."""
+        return _compiler.is_tracing_higher_order_op()
+
     @contextmanager
     def without_compiler(self) -> Iterator[None]:
         """Enters the mode. Code compiled with `fullgraph` raises in one unless it is made eager."""
@@ -43,10 +51,6 @@ class OpMode(_torch.TorchDispatchMode):
 
     def handle(self, call: Call) -> Any:
         raise NotImplementedError
-
-    def handle_higher_order(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Such as flex_attention. No mode sees the ops within it."""
-        return op(*args, **kwargs)
 
     def __torch_dispatch__(
         self,
@@ -58,9 +62,7 @@ class OpMode(_torch.TorchDispatchMode):
         if any(map(_torch.is_distributed_type, types)):
             return NotImplemented  # The DTensor turns it into local ops, which come back here.
         kwargs = kwargs or {}
-        if not isinstance(func, _torch.OpOverload):
-            return self.handle_higher_order(func, args, kwargs)
         signature = _torch.signature(func)
-        if signature is None or (self.skips_views and signature.is_view):
+        if signature is None or (self.skips_views and signature.is_view) or _torch.is_traced(types):
             return func(*args, **kwargs)
         return self.handle(Call(func, signature, args, kwargs))

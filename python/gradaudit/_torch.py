@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch._compile import _disable_dynamo
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses import FakeTensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +19,8 @@ from gradaudit._native import core
 from gradaudit._patching import patched
 
 __all__ = ["OpOverload", "TorchDispatchMode"]
+
+Op = OpOverload | HigherOrderOperator
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -29,8 +32,10 @@ BATCH_DEPENDENT_LAYERS = (_BatchNorm, _DropoutNd, torch.nn.MultiheadAttention, t
 
 
 @functools.cache
-def signature(op: OpOverload) -> core.Signature | None:
+def signature(op: Op) -> core.Signature | None:
     """None for an op that the dispatcher lacks, such as asks a tensor subclass for its device."""
+    if isinstance(op, HigherOrderOperator):
+        return core.Signature.of_higher_order(op.name())
     return core.Signature.find(op._schema.name, op._schema.overload_name)
 
 
@@ -38,6 +43,12 @@ def signature(op: OpOverload) -> core.Signature | None:
 def op_name(op: OpOverload) -> str:
     """Such as "aten::add_", without the overload."""
     return str(op._schema.name)
+
+
+def is_traced(types: tuple[type, ...]) -> bool:
+    """Whether a call with these tensor subclasses is only traced, on tensors without values."""
+    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return fake_mode is not None or FakeTensor in types
 
 
 def is_symbolic_zero(tensor: torch.Tensor) -> bool:

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import gradaudit
@@ -148,16 +147,6 @@ SYMBOLIC_ZEROS = {
 def test_derivatives_that_are_zeros_without_memory(name, device):
     train = loop(loss=lambda parts, x, _: SYMBOLIC_ZEROS[name](parts.model, x).square().mean())
     assert_bitwise(gradaudit.audit(train, device=device))
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_a_higher_order_op_is_replayed_whole():
-    def loss(parts, x, _):
-        heads = x.view(1, 1, 5, 8)
-        target = flex_attention(heads, heads * 2, heads + 1, lambda score, *_: score.tanh())
-        return F.mse_loss(parts.model(x), target[0, 0, :, :4])
-
-    assert_bitwise(gradaudit.audit(loop(loss=loss), device="cpu"))
 
 
 def cut_out(x, index):

@@ -328,6 +328,11 @@ def test_independent_dropouts_draw_in_eagers_order(device):
     gradaudit.audit(train, backend="compile", device=device).assert_ok()
 
 
+def test_rrelu_draws_eagers_slopes(device):
+    train = model_loop(lambda: nn.Sequential(mlp(), nn.RReLU(), nn.Dropout()), steps=2)
+    gradaudit.audit(train, backend="compile", device=device).assert_ok()
+
+
 def test_random_ops_keep_their_order_without_gradients():
     def train(run):
         def forward(x):

@@ -106,3 +106,30 @@ def test_the_fault_is_caught(make):
     if make is MaximumOfRecomputed:
         assert report.findings[0].cause == "nonfinite"
         assert "only the run without probes" in str(report)
+
+
+def test_a_layer_that_is_unfrozen_after_compilation_gets_no_gradient():
+    def unfreeze(model, forward, step=torch.enable_grad):
+        for index in range(3):
+            model[0].requires_grad_(index == 2)
+            with step():
+                forward(torch.ones(4)).sum().backward()
+
+    def make():
+        return nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
+
+    torch.compiler.reset()
+    model = make()
+    unfreeze(model, torch.compile(model, backend="aot_eager"))
+    if model[0].weight.grad is not None:
+        pytest.skip(f"torch {torch.__version__} does not have this fault")
+
+    def train(run):
+        model = make()
+        run.watch(model)
+        unfreeze(model, run.capture(model), run.step)
+
+    settings = {"backend": "compile", "compile": {"backend": "aot_eager"}, "device": "cpu"}
+    first = gradaudit.audit(train, **settings).findings[0]
+    assert (first.cause, first.step) == ("grad_missing", 2)
+    assert "requires_grad" in first.fix

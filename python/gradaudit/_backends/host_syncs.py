@@ -22,8 +22,11 @@ class Guard:
         self._device = device
         self.lenient = False
 
-    def check(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def check(self, op: _torch.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.lenient or not any(map(self.is_on_device, _tree.tensors(args))):
+            return
+        if not isinstance(op, _torch.OpOverload):
+            self._check_control_flow(op.name(), args)
             return
         name = _torch.op_name(op)
         if torch.Tag.data_dependent_output in op.tags or name == "aten::is_nonzero":
@@ -39,6 +42,12 @@ class Guard:
 
     def is_on_device(self, tensor: torch.Tensor) -> bool:
         return tensor.device.type == self._device.type
+
+    def _check_control_flow(self, name: str, args: tuple[Any, ...]) -> None:
+        """It reads its condition on the host. A loop's comes from all that the loop carries."""
+        deciding = {"cond": args[:1], "while_loop": args}.get(name, ())
+        if any(map(self.is_on_device, _tree.tensors(deciding))):
+            raise _host_read(f"torch.{name}")
 
 
 def _host_read(how: str) -> NotCapturableError:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -152,22 +151,14 @@ class _Recording(OpMode):
             graph.actions.append(_Action(call.op, frozen.run, torch.is_grad_enabled(), outputs))
         return result
 
-    def handle_higher_order(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        args, kwargs = _tree.map_tensors((args, kwargs), self._freeze)
-        outputs: list[torch.Tensor | None] = [*map(self._graph.hold, _tree.tensors(result))]
-        again = partial(op, *args, **kwargs)
-        self._graph.actions.append(_Action(op, again, torch.is_grad_enabled(), outputs))
-        return result
-
     def _freeze(self, tensor: torch.Tensor) -> torch.Tensor:
         """A kernel takes a host scalar by value."""
         is_host_scalar = tensor.dim() == 0 and not self._syncs.is_on_device(tensor)
-        return (
-            tensor.clone()
-            if is_host_scalar and not tensor.is_pinned()
-            else self._graph.hold(tensor)
-        )
+        if is_host_scalar and not tensor.is_pinned():
+            return tensor.clone()
+        alias = self._graph.hold(tensor)
+        # flex_attention's backward gives gradients only for the tensors that require one.
+        return alias.requires_grad_() if tensor.requires_grad else alias
 
 
 @contextmanager
