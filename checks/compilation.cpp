@@ -85,7 +85,8 @@ void name_stage(const Config& config, Runs& runs, const Parity& parity, const Ro
              (other.reference == fault.reference && other.error >= kSameFault * fault.error);
     });
   };
-  if (shows_fault(*run(root.side->role, Stage::None, "nothing"))) {
+  TracePtr before = run(root.side->role, Stage::None, "nothing");
+  if (shows_fault(*before)) {
     finding.evidence["stage"] = facts.replays.empty() ? Json() : Json(kCudaGraphs.key);
     finding.details.push_back(
         {"stage", "not the compiler: the fault stays when nothing is compiled"});
@@ -103,6 +104,12 @@ void name_stage(const Config& config, Runs& runs, const Parity& parity, const Ro
       culprit = &stage;
       break;
     }
+    before = trace;
+  }
+  // A run that stopped short of the fault does not show that its stage is free of it.
+  if (const auto& failure = before->facts.failure) {
+    finding.details.push_back({"stage", "unknown: with less compiled, " + failure->message});
+    return;
   }
   finding.evidence["stage"] = culprit->key;
   finding.details.insert(finding.details.begin(), {"stage", culprit->account});

@@ -193,6 +193,27 @@ def test_a_failure_names_the_stage_the_nodes_and_the_line():
     )
 
 
+class OnlyTraced(WrongWhenTraced):
+    needs_compiler = False
+
+    def forward(self, x):
+        if self.needs_compiler and not torch.compiler.is_compiling():
+            raise RuntimeError("compile me")
+        return super().forward(x)
+
+
+def test_no_stage_is_blamed_when_the_one_before_it_cannot_run():
+    def prepare(run, model):
+        model[1].needs_compiler = not run.is_reference
+        return run.capture(model)
+
+    train = model_loop(lambda: nn.Sequential(mlp(), OnlyTraced()), prepare)
+    report = gradaudit.audit(train, backend="compile", device="cpu", compile=AOT)
+    assert where(report) == (0, "1", "value")
+    assert "stage" not in report.findings[0].evidence
+    assert "unknown: with less compiled, the loop raised RuntimeError: compile me" in str(report)
+
+
 def test_a_difference_that_is_not_the_compilers():
     def prepare(run, model):
         return run.capture(model if run.is_reference else lambda x: model(x + 1))
