@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
 import gradaudit
-from loops import assert_bitwise, decay_rate_at_step_4, loop, mlp
+from loops import assert_bitwise, decay_rate_at_step_4, loop, mlp, where
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -74,7 +74,7 @@ def looping(parts, x, y):
 def test_control_flow_on_a_tensor_is_a_host_sync(train, device):
     [finding] = gradaudit.audit(train, device=device).findings
     assert finding.cause == "not_capturable"
-    assert "sync" in finding.message
+    assert "torch.where for a branch" in finding.fix
 
 
 @pytest.fixture
@@ -84,21 +84,21 @@ def _flex_backward(monkeypatch):
 
 
 @pytest.mark.usefixtures("_flex_backward")
-def test_a_learned_bias_keeps_its_gradient_in_every_run(device):
-    assert_bitwise(gradaudit.audit(loop(LearnedBias), device=device))
+def test_a_learned_bias_keeps_its_gradient_in_every_run():
+    assert_bitwise(gradaudit.audit(loop(LearnedBias), device="cpu"))
     frozen = loop(LearnedBias, before_step=decay_rate_at_step_4)
-    [finding] = gradaudit.audit(frozen, device=device).findings
+    [finding] = gradaudit.audit(frozen, device="cpu").findings
     assert finding.cause == "frozen_scalar"
 
 
 @pytest.mark.usefixtures("_flex_backward")
-def test_a_rebound_bias_is_seen_through_flex_attention(device):
+def test_a_rebound_bias_is_seen_through_flex_attention():
     def rebind(parts):
         if parts.index == 4:
             parts.kept = parts.model.bias.data
             parts.model.bias.data = parts.kept * 2
 
-    [finding] = gradaudit.audit(loop(LearnedBias, before_step=rebind), device=device).findings
+    [finding] = gradaudit.audit(loop(LearnedBias, before_step=rebind), device="cpu").findings
     assert finding.cause == "rebound_tensor"
 
 
@@ -107,3 +107,24 @@ def test_compiled_flex_attention_is_within_rounding():
     report = gradaudit.audit(loop(LearnedBias, steps=3), backend="compile", device="cuda")
     report.assert_ok()
     assert 0 < report.sensitivity < 1e-3
+
+
+@pytest.mark.cuda
+def test_flex_attention_can_be_captured_only_when_compiled():
+    [finding] = gradaudit.audit(loop(LearnedBias), device="cuda").findings
+    assert finding.cause == "not_capturable"
+    assert "copy from the host" in finding.fix
+
+    def setup(parts):
+        parts.forward = parts.model if parts.run.is_reference else torch.compile(parts.model)
+
+    def loss(parts, x, y):
+        return F.cross_entropy(parts.forward(x), y)
+
+    gradaudit.audit(loop(LearnedBias, setup=setup, loss=loss), device="cuda").assert_ok()
+
+    frozen = loop(LearnedBias, setup=setup, loss=loss, before_step=decay_rate_at_step_4)
+    report = gradaudit.audit(frozen, device="cuda")
+    step, _, kind = where(report)
+    assert (step, kind) == (4, "state")
+    assert "stage" not in report.findings[0].evidence
