@@ -32,6 +32,8 @@ def process_state():
         torch.Tensor,
         torch.UntypedStorage,
         torch.random,
+        torch._higher_order_ops.utils,
+        torch._TorchCompileInductorWrapper,
     ]
     return {
         "attributes": [{name: id(x) for name, x in vars(owner).items()} for owner in patchable],
@@ -56,7 +58,9 @@ def process_state():
         ),
         "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]),
         "stream": torch.cuda.is_initialized() and torch.cuda.current_stream(),
-        "python": (list(sys.path), list(warnings.filters), threading.active_count()),
+        "python": (list(sys.path), list(warnings.filters)),
+        # Inductor starts and ends this one in its own time, after a compilation in an earlier test.
+        "threads": [t.name for t in threading.enumerate() if t.name != "subproc_worker_timer"],
     }
 
 
