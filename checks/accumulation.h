@@ -4,9 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "checks/explainer.h"
-#include "checks/parity.h"
-#include "checks/report.h"
+#include "checks/explain/explainer.h"
+#include "checks/report/report.h"
+#include "checks/runs/baseline.h"
 
 namespace gradaudit {
 

@@ -6,14 +6,14 @@
 
 #include "checks/accumulation.h"
 #include "checks/accumulation/batches.h"
-#include "checks/capture_path.h"
 #include "checks/causes/causes.h"
-#include "checks/compilation.h"
-#include "checks/coverage.h"
-#include "checks/divergence.h"
-#include "checks/explainer.h"
-#include "checks/parity.h"
+#include "checks/explain/compilation.h"
+#include "checks/explain/divergence.h"
+#include "checks/explain/explainer.h"
 #include "checks/ranks.h"
+#include "checks/report/coverage.h"
+#include "checks/runs/baseline.h"
+#include "checks/runs/capture_path.h"
 #include "src/text.h"
 
 namespace gradaudit {

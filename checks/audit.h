@@ -1,10 +1,10 @@
 // An audit: decides which runs it needs, and what they show.
 #pragma once
 
-#include "checks/parity.h"
-#include "checks/report.h"
-#include "checks/runs.h"
-#include "src/config.h"
+#include "checks/report/report.h"
+#include "checks/runs/baseline.h"
+#include "checks/runs/runs.h"
+#include "src/config/config.h"
 
 namespace gradaudit {
 

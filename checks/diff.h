@@ -1,7 +1,7 @@
 // Compares two stored traces.
 #pragma once
 
-#include "checks/report.h"
+#include "checks/report/report.h"
 #include "src/store/recording.h"
 
 namespace gradaudit {

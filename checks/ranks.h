@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "checks/report.h"
-#include "src/config.h"
+#include "checks/report/report.h"
+#include "src/config/config.h"
 #include "src/run_plan.h"
 
 namespace gradaudit {

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "hooks/recorder.h"
-#include "src/config.h"
+#include "src/config/config.h"
 #include "src/run_plan.h"
 #include "src/site_map.h"
 #include "src/store/recording.h"

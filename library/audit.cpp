@@ -4,7 +4,7 @@
 
 #include "library/cuda_graph.h"
 #include "library/execution.h"
-#include "src/config_reader.h"
+#include "src/config/reader.h"
 #include "src/cuda/device_log.h"
 #include "src/text.h"
 

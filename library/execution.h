@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gradaudit/gradaudit.h"
-#include "src/config.h"
+#include "src/config/config.h"
 #include "src/run_plan.h"
 #include "src/trace.h"
 

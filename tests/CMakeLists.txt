@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS src/*_test.cpp checks/*_test.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*_test.cpp checks/*_test.cpp)
 if(NOT GRADAUDIT_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "cuda_[a-z_]*test\\.cpp$")
 endif()

@@ -1,8 +1,8 @@
 // What activations show of how a batch was split.
 #pragma once
 
-#include "checks/parity.h"
-#include "checks/report.h"
+#include "checks/report/report.h"
+#include "checks/runs/baseline.h"
 
 namespace gradaudit {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "checks/accumulation/window.h"
-#include "checks/report.h"
+#include "checks/report/report.h"
 
 namespace gradaudit {
 

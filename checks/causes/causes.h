@@ -1,9 +1,9 @@
 // The causes that op tapes can show, a file for each. Every function returns nothing unless the
-// tapes hold its evidence. checks/diagnosis/walk.cpp says in which order they are asked.
+// tapes hold its evidence. checks/explain/walk.cpp says in which order they are asked.
 #pragma once
 
-#include "checks/comparison.h"
-#include "checks/diagnosis/diagnosis.h"
+#include "checks/compare/comparison.h"
+#include "checks/explain/diagnosis.h"
 
 namespace gradaudit::causes {
 

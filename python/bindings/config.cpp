@@ -2,8 +2,8 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "python/bindings/bindings.h"
-#include "src/config_reader.h"
-#include "src/config_writer.h"
+#include "src/config/reader.h"
+#include "src/store/config_writer.h"
 #include "src/store/error.h"
 
 namespace gradaudit {

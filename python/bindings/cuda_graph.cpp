@@ -1,6 +1,6 @@
 #include <pybind11/stl.h>
 
-#include "checks/graph_output.h"
+#include "checks/report/graph_output.h"
 #include "python/bindings/bindings.h"
 #include "src/cuda/inspection.h"
 

@@ -1,4 +1,4 @@
-#include "checks/report.h"
+#include "checks/report/report.h"
 
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>

@@ -9,8 +9,8 @@
 #include <set>
 #include <utility>
 
-#include "src/config_reader.h"
-#include "src/config_writer.h"
+#include "src/config/reader.h"
+#include "src/store/config_writer.h"
 #include "src/store/fields.h"
 #include "src/store/files.h"
 #include "src/store/step_file.h"

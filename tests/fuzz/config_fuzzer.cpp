@@ -2,8 +2,8 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "src/config_reader.h"
-#include "src/config_writer.h"
+#include "src/config/reader.h"
+#include "src/store/config_writer.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   gradaudit::Config config;

@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include "src/config_reader.h"
+#include "src/config/reader.h"
 #include "src/text.h"
 
 namespace gradaudit {

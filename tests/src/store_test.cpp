@@ -1,8 +1,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "src/config_reader.h"
-#include "src/config_writer.h"
+#include "src/config/reader.h"
+#include "src/store/config_writer.h"
 #include "src/store/files.h"
 #include "src/store/safetensors.h"
 #include "src/store/step_file.h"

@@ -16,7 +16,7 @@ _LINES_AROUND = 2
 
 
 class Standing(IntEnum):
-    """As in checks/grid.h."""
+    """As in checks/report/grid.h."""
 
     UNSEEN = 0
     EQUAL = 1
@@ -28,7 +28,7 @@ class Standing(IntEnum):
 class Grid(NamedTuple):
     sites: list[tuple[str, str]]  # Printable names and kinds, in the order of execution.
     steps: list[int | None]  # None for the state before the first.
-    cells: NDArray[np.void]  # Sites by steps, with the fields of a Cell in checks/grid.h.
+    cells: NDArray[np.void]  # Sites by steps, with the fields of a Cell in checks/report/grid.h.
 
 
 class CodeLine(NamedTuple):

@@ -1,0 +1,48 @@
+// Compares two traces, step by step.
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include "checks/compare/alignment.h"
+#include "checks/compare/noise.h"
+#include "checks/compare/tolerance.h"
+#include "src/config/config.h"
+#include "src/trace.h"
+
+namespace gradaudit {
+
+// A compared pair, or a record that one run wrongly lacks. It points into the traces.
+struct Outcome : Pair, Judgement {
+  int step = 0;
+  bool before_step = false;  // State before the first compared step.
+
+  [[nodiscard]] const Site& site() const { return either().site; }
+  [[nodiscard]] bool faulty() const { return mismatch != Mismatch::None; }
+};
+
+struct Comparison {
+  std::vector<Outcome> outcomes;  // In the order of execution.
+  int steps = 0;
+  std::set<Site> one_sided;        // Seen in one run only, or more often there, which was no fault.
+  std::set<Site> harmless_inputs;  // They differ, and their module's outputs do not.
+  // Parameters whose `.grad` the two loops leave differently once the optimizer has used it.
+  std::set<std::string> unlike_leftovers;
+
+  [[nodiscard]] const Outcome* first_fault() const;
+  [[nodiscard]] bool bitwise() const;
+};
+
+// Then only final gradients and state are compared.
+inline bool is_against_whole_batch(const Config& config, const Trace& candidate) {
+  return config.check == Config::Check::Accumulation && candidate.facts.has_other_reference;
+}
+
+Comparison compare(const Config& config, const Trace& reference, const Trace& candidate,
+                   const Noise& noise);
+
+// For a bare run, of which little is seen. `probed` is the comparison of the probed candidate.
+Comparison compare_bare(const Config& config, const Trace& reference, const Trace& bare,
+                        const Noise& noise, const Comparison& probed);
+
+}  // namespace gradaudit

@@ -1,0 +1,111 @@
+#include "checks/compare/tolerance.h"
+
+#include <cmath>
+
+#include "checks/compare/values.h"
+
+namespace gradaudit {
+namespace {
+
+// A sketch's estimate of an error is trusted to be within this factor of the truth.
+constexpr double kSketchMargin = 1.5;
+
+// Sketches are summed in floats, so they cannot size an error that is relatively smaller.
+constexpr double kSketchFloor = 5e-7;
+
+double exact_error(const Record& reference, const Record& candidate) {
+  std::vector<double> norms;  // Of blocks, which keeps l2_norm's range without a full copy.
+  std::vector<double> block;
+  for_each_scalar(reference, candidate, [&](std::size_t /*index*/, double left, double right) {
+    if (!same_value(left, right)) block.push_back(right - left);
+    if (block.size() < 4096) return;
+    norms.push_back(l2_norm(block));
+    block.clear();
+  });
+  norms.push_back(l2_norm(block));
+  return l2_norm(norms);
+}
+
+bool all_close(const Record& reference, const Record& candidate, const Tolerance& tolerance) {
+  const bool complex = info(reference.dtype).scalar != reference.dtype;
+  bool close = true;
+  double size = 0;
+  double error = 0;
+  for_each_scalar(reference, candidate, [&](std::size_t index, double left, double right) {
+    if (std::isfinite(left)) size = std::hypot(size, left);
+    if (!same_value(left, right)) error = std::hypot(error, right - left);
+    if (complex && index % 2 == 0) return;
+    close = close && error <= tolerance.atol + tolerance.rtol * size;
+    size = error = 0;
+  });
+  return close;
+}
+
+// How many times the largest change in noise runs is put down to rounding.
+constexpr double kNoiseMargin = 4;
+
+// Rounding errors mostly cancel in a norm, so norms show a wrong scale sooner than distances do.
+bool within_noise(const Record& reference, const Record& candidate, const Distance& gap,
+                  const Wobble& noise, Judgement& result) {
+  if (gap.scale == 0) {
+    result.limit = noise.error > 0 ? INFINITY : 0;
+    return noise.error > 0 && gap.error <= kNoiseMargin * noise.error;
+  }
+  const double usual = std::max(noise.error, info(reference.dtype).eps);
+  result.limit = kNoiseMargin * usual;
+  const double drift = norm_change(reference.fingerprint, candidate.fingerprint) / gap.scale;
+  // Equal elements round alike, so a norm may move as far as noise moves the whole tensor.
+  if (usual == 0 || gap.relative() > result.limit) return false;
+  if (drift > std::max(kNoiseMargin * noise.norm, usual)) result.drift = drift;
+  return result.drift == 0;
+}
+
+}  // namespace
+
+Judgement judge(const Record& reference, const Record& candidate, const Tolerance& tolerance,
+                const Wobble* noise) {
+  if (tolerance.mode != Tolerance::Mode::Auto) noise = nullptr;
+  if (noise != nullptr && noise->erratic && reference.dtype == candidate.dtype) {
+    return {.bitwise = reference.fingerprint.hash == candidate.fingerprint.hash, .limit = INFINITY};
+  }
+  if (reference.shape != candidate.shape) return {.mismatch = Mismatch::Shape};
+  if (reference.dtype != candidate.dtype) return {.mismatch = Mismatch::DType};
+  const Fingerprint& expected = reference.fingerprint;
+  const Fingerprint& got = candidate.fingerprint;
+  const bool exact_values = have_values(reference, candidate);
+  Distance gap = distance(expected, got);
+
+  Judgement result;
+  result.bitwise = expected.hash == got.hash;
+  if (tolerance.mode == Tolerance::Mode::Relative) result.limit = tolerance.relative;
+  if (tolerance.mode == Tolerance::Mode::Elementwise) {
+    const double spread = std::sqrt(static_cast<double>(element_count(reference.shape)));
+    result.limit = tolerance.rtol + Distance{tolerance.atol * spread, gap.scale}.relative();
+  }
+  const bool rounding = noise != nullptr && within_noise(reference, candidate, gap, *noise, result);
+  if (result.bitwise) return result;
+  if (expected.nonfinite_hash != got.nonfinite_hash) {
+    result.mismatch = Mismatch::Nonfinite;
+    result.error = INFINITY;
+    return result;
+  }
+  if (exact_values) gap.error = exact_error(reference, candidate);
+  result.error = gap.relative();
+
+  bool agree = result.limit > 0 && result.error <= result.limit;
+  if (noise != nullptr) {
+    agree = rounding;
+  } else if (result.limit > 0 && !exact_values) {
+    const bool surely_over = result.error > result.limit * kSketchMargin + kSketchFloor;
+    const bool surely_under = result.error * kSketchMargin + kSketchFloor <= result.limit;
+    // A small L2 error may still hold one element that is not close.
+    result.needs_values =
+        tolerance.mode == Tolerance::Mode::Elementwise || (!surely_over && !surely_under);
+  } else if (result.limit > 0 && tolerance.mode == Tolerance::Mode::Elementwise) {
+    agree = all_close(reference, candidate, tolerance);
+  }
+  if (!agree) result.mismatch = Mismatch::Values;
+  return result;
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,133 @@
+#include "checks/explain/compilation.h"
+
+#include <algorithm>
+#include <array>
+
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+constexpr std::size_t kNodesShown = 12;
+constexpr double kSameFault = 0.7;
+
+struct StageText {
+  Stage stage;
+  const char* key;
+  const char* account;
+  const char* fix;
+};
+
+constexpr auto kStages = std::to_array<StageText>({
+    {Stage::Dynamo, "dynamo", "Dynamo brings it in: backend=\"eager\" has it too",
+     "look for Python state that Dynamo fixed or reordered, or keep this code out of the graph "
+     "with torch.compiler.disable"},
+    {Stage::AotAutograd, "aot_autograd",
+     "AOTAutograd brings it in: backend=\"aot_eager\" has it, and backend=\"eager\" does not",
+     "look for in-place updates of tensors that the backward needs, for autocast regions, and for "
+     "a requires_grad that changes; or keep this code out of the graph with "
+     "torch.compiler.disable"},
+    {Stage::Inductor, "inductor", "Inductor brings it in: backend=\"aot_eager\" does not have it",
+     "keep this code out of the graph with torch.compiler.disable, and report it to PyTorch"},
+});
+
+constexpr StageText kCudaGraphs{
+    Stage::AsWritten, "cuda_graphs", "CUDA graphs bring it in: compiled code without them is right",
+    "clone results that outlive the next call, or compile without CUDA graphs"};
+
+// The nodes that make an activation or its gradient, or for a parameter, its module's backward.
+const AtenNodes* nodes_at(const Site& site, const Facts& facts) {
+  const bool is_activation = is_forward(site.kind) || site.kind == Kind::Grad;
+  const std::size_t dot = site.name.rfind('.');
+  const std::string module = dot == std::string::npos ? "model" : site.name.substr(0, dot);
+  const auto& all = is_activation ? facts.nodes_before : facts.nodes_after;
+  const Site wanted = is_activation ? site : Site{module, Kind::Grad};
+  for (const auto& [probe, nodes] : all) {
+    if (probe.kind == wanted.kind && (probe.name == wanted.name || base_name(probe) == wanted.name))
+      return &nodes;
+  }
+  return nullptr;
+}
+
+void add_nodes(const Site& site, const Facts& facts, Finding& finding) {
+  const AtenNodes* nodes = nodes_at(site, facts);
+  if (nodes == nullptr) return;
+  finding.evidence["aten_nodes"] = nodes->names;
+  finding.details.push_back({"nodes", list_some(nodes->names, kNodesShown)});
+  if (!finding.source) finding.source = nodes->source;
+}
+
+}  // namespace
+
+void name_stage(const Config& config, Runs& runs, const Parity& parity, const Root& root,
+                Finding& finding) {
+  const Facts& facts = root.side->trace->facts;
+  if (facts.compilation.graphs == 0 || root.outcome->before_step || !runs.can_run()) return;
+  if (finding.cause == Cause::Nondeterministic) return;  // Any stage may be spared by chance.
+  const auto run = [&](Role role, Stage stage, const std::string& name) {
+    return runs.run({.role = role,
+                     .purpose = "candidate, compiled up to " + name,
+                     .last_step = root.outcome->step,
+                     .stage = stage});
+  };
+  const auto shows_fault = [&](const Trace& trace) {
+    const Comparison comparison =
+        root.side->role == Role::Bare
+            ? compare_bare(config, *parity.reference, trace, parity.noise, parity.probed.comparison)
+            : compare(config, *parity.reference, trace, parity.noise);
+    // A fault at the edge of its limit may fall just inside it here, and is the same fault.
+    const Outcome& fault = *root.outcome;
+    return std::ranges::any_of(comparison.outcomes, [&fault](const Outcome& other) {
+      if (other.reference == fault.reference && other.faulty()) return true;
+      // Other properties are judged without noise runs, so any rounding is a fault then.
+      if (fault.error == 0) return false;
+      return other.faulty() ||
+             (other.reference == fault.reference && other.error >= kSameFault * fault.error);
+    });
+  };
+  TracePtr before = run(root.side->role, Stage::None, "nothing");
+  if (shows_fault(*before)) {
+    finding.evidence["stage"] = facts.replays.empty() ? Json() : Json(kCudaGraphs.key);
+    finding.details.push_back(
+        {"stage", "not the compiler: the fault stays when nothing is compiled"});
+    return;
+  }
+
+  // With a mode or options of the user's own, plain Inductor may be right too.
+  const StageText* culprit = facts.replays.empty() ? &kStages.back() : &kCudaGraphs;
+  TracePtr with_nodes;
+  for (const StageText& stage : kStages) {
+    if (&stage == culprit) break;
+    const TracePtr trace = run(root.side->role, stage.stage, stage.key);
+    if (stage.stage == Stage::AotAutograd && root.side->role != Role::Bare) with_nodes = trace;
+    if (shows_fault(*trace)) {
+      culprit = &stage;
+      break;
+    }
+    before = trace;
+  }
+  // A run that stopped short of the fault does not show that its stage is free of it.
+  if (const auto& failure = before->facts.failure) {
+    finding.details.push_back({"stage", "unknown: with less compiled, " + failure->message});
+    return;
+  }
+  finding.evidence["stage"] = culprit->key;
+  finding.details.insert(finding.details.begin(), {"stage", culprit->account});
+  finding.fix = culprit->fix;
+  if (!with_nodes) with_nodes = run(Role::Candidate, Stage::AotAutograd, "its ATen graphs");
+  add_nodes(root.outcome->site(), with_nodes->facts, finding);
+}
+
+std::optional<Finding> probe_effect_note(const Parity& parity) {
+  const Compilation& with = parity.probed.trace->facts.compilation;
+  const Compilation& without = parity.bare.trace->facts.compilation;
+  // Blocks that share compiled code without probes are each compiled with them.
+  const bool breaks = with.graph_breaks > 0 && without.graph_breaks == 0;
+  const bool skips = with.skipped_cuda_graphs > 0 && without.skipped_cuda_graphs == 0;
+  if (!breaks && !skips) return std::nullopt;
+  return Finding{.message = concat("only with probes did the compiler ",
+                                   breaks ? "break a graph" : "skip a CUDA graph",
+                                   "; the run without them is compiled as yours is")};
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,166 @@
+#include "checks/explain/explainer.h"
+
+#include <algorithm>
+
+#include "checks/causes/causes.h"
+#include "checks/compare/values.h"
+#include "checks/explain/divergence.h"
+#include "checks/explain/op_diff.h"
+#include "checks/explain/walk.h"
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+std::span<const Record> records_at(const Outcome& fault, const Trace& trace) {
+  if (fault.before_step) return trace.start;
+  const Step* step = trace.find_step(fault.step);
+  return step == nullptr ? std::span<const Record>() : step->records;
+}
+
+// How many records of the same site come before this one in its step.
+int occurrence(const Outcome& fault, const Record* record, const Trace& trace) {
+  if (record == nullptr) return 0;
+  const auto same_site = [record](const Record& other) { return other.site == record->site; };
+  return static_cast<int>(std::count_if(records_at(fault, trace).data(), record, same_site));
+}
+
+const Record* find_occurrence(const Outcome& fault, int earlier, const Trace& trace) {
+  for (const Record& record : records_at(fault, trace)) {
+    if (record.site == fault.site() && earlier-- == 0) return &record;
+  }
+  return nullptr;
+}
+
+// Probes change timing and fusion, so each candidate run may show a fault that the other hides.
+void add_probe_effect(const Root& root, const Parity& parity, Finding& finding) {
+  const auto& outcomes = root.side->comparison.outcomes;
+  const bool in_bare = parity.bare.comparison.first_fault() != nullptr;
+  const bool in_probed = parity.probed.comparison.first_fault() != nullptr;
+  const bool bare_could_see = std::ranges::any_of(outcomes, [](const Outcome& outcome) {
+    return outcome.faulty() && outcome.site().kind == Kind::State;
+  });
+  finding.evidence["with_probes"] = in_probed;
+  finding.evidence["without_probes"] = in_bare;
+  if (!in_probed) {
+    finding.details.push_back({"probes", "only the run without probes shows this fault"});
+  } else if (!in_bare && bare_could_see && !parity.bare.trace->facts.failure) {
+    finding.details.push_back({"probes", "only the run with probes shows this fault"});
+  } else if (in_bare && root.side == &parity.bare) {
+    finding.details.push_back({"probes", "the run with probes goes wrong only at a later step"});
+  }
+}
+
+}  // namespace
+
+// With a step on each side of the fault where there is no earlier one, to see what changes.
+const Tape& Explainer::tape(Role role, int step) {
+  TracePtr& trace = taped_[{role, step}];
+  if (!trace && !runs_.can_tape()) trace = std::make_shared<Trace>();
+  if (!trace) {
+    trace = runs_.run({.role = role,
+                       .purpose = role == Role::Reference ? "eager's ops" : "the candidate's ops",
+                       .last_step = std::max(step, 1),
+                       .stage = Stage::None,
+                       .tape_captures = true,
+                       .tape_from = std::max(step - 1, 0)});
+  }
+  return trace->tape;
+}
+
+MaybeDiagnosis Explainer::diagnose(const Root& root) {
+  const Outcome& fault = *root.outcome;
+  const Trace& candidate = *root.side->trace;
+  if (is_against_whole_batch(config_, candidate)) return {};  // Its ops are other ones by design.
+  // Taped runs are not compiled, so of a compiled loop they show only faults of its own graphs.
+  const bool only_compiled =
+      candidate.facts.compilation.graphs > 0 && candidate.facts.replays.empty();
+  if (fault.before_step || only_compiled || candidate.facts.compiles_same_loop) return {};
+  const Tape& eager = tape(Role::Reference, fault.step);
+  return walk_back(fault, occurrence(fault, fault.reference, *parity_.reference),
+                   occurrence(fault, fault.candidate, candidate), eager,
+                   tape(root.side->role, fault.step));
+}
+
+bool Explainer::is_certain(const Root& root) {
+  if (root.side->trace->facts.compilation.graphs > 0) return false;
+  if (!runs_.can_run()) {
+    const auto shown = causes::from_records(*root.outcome, *parity_.reference, *root.side->trace);
+    return shown && shown->certain;
+  }
+  const std::set<int>& replay_steps = root.side->trace->facts.replay_steps;
+  if (replay_steps.empty() || *replay_steps.begin() > root.outcome->step) return false;
+  const MaybeDiagnosis diagnosis = diagnose(root);
+  return diagnosis && diagnosis->certain;
+}
+
+// Runs both sides again up to the fault, and keeps that one tensor's values.
+void Explainer::add_values(const Root& root, Finding& finding) {
+  const Outcome& fault = *root.outcome;
+  if (fault.mismatch != Mismatch::Values && fault.mismatch != Mismatch::Nonfinite) return;
+  std::vector<TracePtr> reruns;
+  const auto again = [&](Role role, const Record* record, const Trace& original,
+                         const char* whose) {
+    reruns.push_back(
+        runs_.run({.role = role,
+                   .purpose = concat(whose, " values of ", printable(describe(fault.site()))),
+                   .last_step = fault.step,
+                   .keep = {fault.site()},
+                   .keep_step = fault.step}));
+    const Record* found =
+        find_occurrence(fault, occurrence(fault, record, original), *reruns.back());
+    finding.evidence[concat(whose, "_repeats")] =
+        found != nullptr && found->fingerprint.hash == record->fingerprint.hash;
+    return found;
+  };
+  const Record* expected = again(Role::Reference, fault.reference, *parity_.reference, "reference");
+  const Record* got = again(root.side->role, fault.candidate, *root.side->trace, "candidate");
+  if (finding.evidence["reference_repeats"] == false) {
+    finding.details.push_back({"rerun", "the reference gave other values when it ran again"});
+  }
+  if (expected != nullptr && got != nullptr && have_values(*expected, *got) &&
+      expected->shape == got->shape && expected->dtype == got->dtype) {
+    add_error_map(finding, map_errors(*expected, *got));
+  }
+}
+
+Finding Explainer::explain(const Root& root) {
+  const Outcome& fault = *root.outcome;
+  Finding finding = describe_divergence(fault, root.side->comparison);
+  if (runs_.can_run()) {
+    add_values(root, finding);
+    add_probe_effect(root, parity_, finding);
+  }
+  if (!parity_.noise_failure.empty()) {
+    finding.details.push_back(
+        {"noise", "rounding may be under-measured; in a noise run, " + parity_.noise_failure});
+  }
+
+  MaybeDiagnosis diagnosis = diagnose(root);
+  if (diagnosis && diagnosis->source) {
+    finding.evidence["op_diff"] =
+        diff_ops(tape(Role::Reference, fault.step), tape(root.side->role, fault.step), fault.step,
+                 *diagnosis->source);
+  }
+  if (!(diagnosis && diagnosis->cause) && !fault.before_step) {
+    // Freed memory may be anybody's, so it explains any difference that follows.
+    const Tape& captures = parity_.probed.trace->tape;
+    if (!captures.freed.empty() && captures.freed[0].step <= fault.step) {
+      diagnosis = causes::freed_memory(captures.freed[0], captures);
+    } else if (finding.evidence.value("reference_repeats", false) &&
+               !finding.evidence.value("candidate_repeats", true)) {
+      const std::optional<Source> source = diagnosis ? diagnosis->source : std::nullopt;
+      diagnosis = causes::unrepeatable();
+      diagnosis->source = source;
+    }
+  }
+  if (!(diagnosis && diagnosis->cause) && root.side->trace->facts.is_script) {
+    if (auto shown = causes::from_records(fault, *parity_.reference, *root.side->trace)) {
+      diagnosis = std::move(shown);
+    }
+  }
+  if (diagnosis) apply(*diagnosis, finding);
+  return finding;
+}
+
+}  // namespace gradaudit

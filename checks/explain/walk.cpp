@@ -1,0 +1,149 @@
+#include "checks/explain/walk.h"
+
+#include <algorithm>
+#include <array>
+
+#include "checks/causes/causes.h"
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+using Rule = MaybeDiagnosis (*)(const Scene&);
+
+// The sharper account comes first: a rebound parameter is also stale, and often freed.
+constexpr auto kOfReads = std::to_array<Rule>({
+    causes::rebound_name,
+    causes::frozen_index,
+    causes::frozen_target,
+    causes::frozen_host_scalar,
+    causes::escaped_op,
+    causes::stream_race,
+    causes::other_tensor,
+    causes::extra_op,
+    causes::rebound_state,
+    causes::stale_buffer,
+    causes::freed_buffer,
+    causes::pinned_source,
+    causes::overwritten_result,
+    causes::rebound_argument,
+    causes::work_outside_aten,
+    causes::clobbered_memory,
+});
+
+constexpr auto kOfWrites =
+    std::to_array<Rule>({causes::frozen_setting, causes::frozen_constant, causes::other_draws});
+
+// An op whose output is this many times further off than any input has added an error of its own.
+constexpr double kGrowth = 8;
+
+MaybeDiagnosis first_answer(std::span<const Rule> rules, const Scene& scene) {
+  for (const Rule rule : rules) {
+    if (MaybeDiagnosis diagnosis = rule(scene)) return diagnosis;
+  }
+  return {};
+}
+
+// No cause, only the place where the trail ends.
+Diagnosis trail_end(const Scene& scene) {
+  const Op& op = scene.candidate.op();
+  if (op.probe) return {};
+  return {.source = op.source,
+          .evidence = {{"eager_op", op_json(scene.reference.op())}, {"candidate_op", op_json(op)}},
+          .details = {{"starts", concat("the difference leads back to ", op.name)}}};
+}
+
+// Of the inputs that feed this output, the pair that differs most.
+std::optional<Scene> worst_inputs(const Scene& written) {
+  std::optional<Scene> worst;
+  double largest = -1;
+  // A foreach op works on each position of its lists alone.
+  const bool by_position = written.candidate.use->position >= 0 &&
+                           (written.candidate.op().name.starts_with("aten._foreach_") ||
+                            written.candidate.op().name.starts_with("aten._fused_"));
+  for (const Use& replayed : written.candidate.op().inputs) {
+    const bool own = by_position && replayed.position >= 0;
+    if (own && replayed.position != written.candidate.use->position) continue;
+    const int position = own ? written.reference.use->position : replayed.position;
+    for (const Use& eager : written.reference.op().inputs) {
+      if (eager.argument != replayed.argument || eager.position != position) continue;
+      const Scene inputs{written.reference.with(eager), written.candidate.with(replayed)};
+      const double error = error_between(inputs.reference, inputs.candidate);
+      if (differ(inputs.reference, inputs.candidate) && error > largest) {
+        largest = error;
+        worst = inputs;
+      }
+    }
+  }
+  return worst;
+}
+
+// Steps over a copy that only one run makes, such as that into a static buffer.
+bool skip_copy(Scene& read) {
+  for (const auto& [own, other] :
+       {std::pair(&read.candidate, &read.reference), std::pair(&read.reference, &read.candidate)}) {
+    const auto writer = own->writer();
+    const auto source = writer && agree(*writer, *own) ? copied_from(*writer) : std::nullopt;
+    if (source && differ(*source, *other)) {
+      *own = *source;
+      return true;
+    }
+  }
+  return false;
+}
+
+// The latest writers whose outputs differ. Later ones that agree filled other parts of the tensor.
+std::optional<Scene> differing_writers(const Scene& read) {
+  Scene from = read;
+  for (;;) {
+    const auto eager = from.reference.writer();
+    const auto replayed = from.candidate.writer();
+    if (!eager || !replayed || eager->op().name != replayed->op().name) return std::nullopt;
+    if (differ(*eager, *replayed)) return Scene{*eager, *replayed};
+    if (element_count(eager->use->shape) >= element_count(read.reference.use->shape)) return {};
+    from.reference.at = eager->at;
+    from.candidate.at = replayed->at;
+  }
+}
+
+// Every turn moves to an earlier moment of at least one tape, so it ends.
+Diagnosis walk(Scene read) {
+  for (;;) {
+    if (MaybeDiagnosis diagnosis = first_answer(kOfReads, read)) return *diagnosis;
+    if (skip_copy(read)) continue;
+    const std::optional<Scene> written = differing_writers(read);
+    if (!written) return causes::other_ops(read).value_or(trail_end(read));
+
+    const std::optional<Scene> inputs = worst_inputs(*written);
+    if (!inputs) return first_answer(kOfWrites, *written).value_or(trail_end(*written));
+    if (error_between(written->reference, written->candidate) >
+        kGrowth * error_between(inputs->reference, inputs->candidate)) {
+      if (MaybeDiagnosis diagnosis = causes::frozen_setting(*written)) return *diagnosis;
+    }
+    read = *inputs;
+  }
+}
+
+}  // namespace
+
+MaybeDiagnosis walk_back(const Outcome& fault, int reference_occurrence, int candidate_occurrence,
+                         const Tape& reference, const Tape& candidate) {
+  const Timeline eager(reference);
+  const Timeline replayed(candidate);
+  Site site = fault.site();
+  if (!fault.whole()) {
+    if (auto diagnosis = causes::changed_requires_grad(fault, replayed)) return diagnosis;
+    if (auto diagnosis = causes::replaced_parameter(fault, replayed)) return diagnosis;
+    if (auto diagnosis = causes::dropped_grad(fault, replayed)) return diagnosis;
+    if (auto diagnosis = causes::unused_parameter(fault, eager, replayed)) return diagnosis;
+    site.kind = Kind::State;  // What the absence did to the parameter may still lead somewhere.
+  }
+  const bool is_state = site.kind == Kind::State;  // It is also read before the first step.
+  const auto expected = eager.probe(site, fault.step, is_state ? -1 : reference_occurrence);
+  const auto got = replayed.probe(site, fault.step, is_state ? -1 : candidate_occurrence);
+  if (!expected || !got || !differ(*expected, *got)) return {};
+  if (auto diagnosis = causes::idle_host_state(fault, {*expected, *got})) return diagnosis;
+  return walk({*expected, *got});
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,83 @@
+#include <cmath>
+#include <filesystem>
+
+#include "checks/report/report.h"
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+constexpr int kFormat = 1;
+
+Json finding_json(const Finding& finding) {
+  Json evidence = finding.evidence;
+  Json source;
+  if (const auto& line = finding.source) {
+    source = concat(std::filesystem::path(line->file).filename().string(), ":", line->line);
+    evidence["source"] = {{"file", line->file}, {"line", line->line}, {"code", line->code}};
+  }
+  return {{"cause", finding.cause ? Json(name_of(*finding.cause)) : Json()},
+          {"step", finding.step ? Json(*finding.step) : Json()},
+          {"site", finding.site ? Json(finding.site->name) : Json()},
+          {"kind", finding.site ? Json(name_of(finding.site->kind)) : Json()},
+          {"rank", finding.rank},
+          {"source", source},
+          {"message", finding.message},
+          {"fix", finding.fix},
+          {"evidence", evidence}};
+}
+
+template <typename Item, typename Convert>
+Json list(const std::vector<Item>& items, const Convert& convert) {
+  Json array = Json::array();
+  for (const Item& item : items) array.push_back(convert(item));
+  return array;
+}
+
+}  // namespace
+
+std::string_view name_of(Verdict verdict) {
+  if (verdict == Verdict::Pass) return "pass";
+  return verdict == Verdict::Fail ? "fail" : "inconclusive";
+}
+
+Json number(double value) {
+  if (std::isfinite(value)) return value;
+  if (std::isnan(value)) return "nan";
+  return value > 0 ? "inf" : "-inf";
+}
+
+std::string to_json(const Report& report) {
+  const Coverage& coverage = report.coverage;
+  const auto site_json = [](const Site& site) {
+    return Json{{"site", site.name}, {"kind", name_of(site.kind)}};
+  };
+  const auto obstacle_json = [](const Obstacle& obstacle) {
+    return Json{{"message", obstacle.message}, {"fix", obstacle.fix}};
+  };
+  const Json json = {{"format", kFormat},
+                     {"verdict", name_of(report.verdict)},
+                     {"summary", report.summary},
+                     {"check", report.check},
+                     {"backend", report.backend},
+                     {"device", report.device},
+                     {"bitwise", report.bitwise},
+                     {"sensitivity", report.sensitivity},
+                     {"findings", list(report.findings, finding_json)},
+                     {"notes", list(report.notes, finding_json)},
+                     {"obstacles", list(report.obstacles, obstacle_json)},
+                     {"coverage",
+                      {{"steps", coverage.steps},
+                       {"sites", coverage.sites},
+                       {"tensors", coverage.tensors},
+                       {"replays", coverage.replays},
+                       {"ranks", coverage.ranks},
+                       {"compiled_graphs", coverage.compilation.graphs},
+                       {"graph_breaks", coverage.compilation.graph_breaks},
+                       {"skipped_cuda_graphs", coverage.compilation.skipped_cuda_graphs},
+                       {"not_checked", coverage.not_checked},
+                       {"one_sided", list(coverage.one_sided, site_json)}}}};
+  return json.dump(2, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace gradaudit
