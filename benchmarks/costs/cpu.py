@@ -9,9 +9,9 @@ import torch
 
 import gradaudit
 from costs.timing import median_seconds
-from gradaudit._execution import execute
 from gradaudit._native import core
-from gradaudit._setup import prepare
+from gradaudit._run.open_run import execute
+from gradaudit._runners.setup import prepare
 
 SITES = 5000
 

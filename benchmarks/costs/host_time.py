@@ -13,10 +13,10 @@ import torch
 import gradaudit
 from costs.audits import run_plainly
 from gpt import GPT
-from gradaudit._execution import Execution
 from gradaudit._native import core
-from gradaudit._torch import is_really_capturing
-from gradaudit._watching.watcher import Watcher
+from gradaudit._run.open_run import Execution
+from gradaudit._run.watching.watcher import Watcher
+from gradaudit._torch.internals import is_really_capturing
 from train_gpt import train_124m
 
 ROUNDS = 5

@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradaudit._aten import aten_graphs
-    from gradaudit._audit import audit
+    from gradaudit._audit.audit import audit
+    from gradaudit._audit.trace import load_trace
     from gradaudit._errors import ConfigError, TraceError
-    from gradaudit._inspection import inspect_graph
-    from gradaudit._probe import Observation, Probe
-    from gradaudit._report import Finding, Report
-    from gradaudit._run import Run
-    from gradaudit._trace import load_trace
+    from gradaudit._probes.aten import aten_graphs
+    from gradaudit._probes.inspection import inspect_graph
+    from gradaudit._probes.probe import Observation, Probe
+    from gradaudit._report.report import Finding, Report
+    from gradaudit._run.run import Run
 
 __all__ = [
     "ConfigError",
@@ -30,16 +30,16 @@ __all__ = [
 # Imported on first use, because importing torch takes seconds.
 _HOMES = {
     "ConfigError": "_errors",
-    "Finding": "_report",
-    "Observation": "_probe",
-    "Probe": "_probe",
-    "Report": "_report",
-    "Run": "_run",
+    "Finding": "_report.report",
+    "Observation": "_probes.probe",
+    "Probe": "_probes.probe",
+    "Report": "_report.report",
+    "Run": "_run.run",
     "TraceError": "_errors",
-    "aten_graphs": "_aten",
-    "audit": "_audit",
-    "inspect_graph": "_inspection",
-    "load_trace": "_trace",
+    "aten_graphs": "_probes.aten",
+    "audit": "_audit.audit",
+    "inspect_graph": "_probes.inspection",
+    "load_trace": "_audit.trace",
 }
 
 

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 import gradaudit
-from gradaudit._ranks.launch import process_group
+from gradaudit._runners.ranks.launch import process_group
 from ranks import ROWS, Network, batch, ddp, fsdp, misplaced_no_sync
 
 AOT = {"backend": "compile", "compile": {"backend": "aot_eager"}}

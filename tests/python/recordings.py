@@ -5,10 +5,10 @@ import sys
 from contextlib import ExitStack
 from unittest import mock
 
-from gradaudit._execution import Execution
+from gradaudit._audit.recording import plans
 from gradaudit._native import core
-from gradaudit._recording import plans
-from gradaudit._setup import prepare
+from gradaudit._run.open_run import Execution
+from gradaudit._runners.setup import prepare
 from loops import ROOT
 
 PLAIN = ROOT / "examples/scripts/plain.py"

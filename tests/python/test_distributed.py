@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradaudit
 from gradaudit._cli import main
 from gradaudit._errors import RemoteError
-from gradaudit._ranks import exchange
+from gradaudit._runners.ranks import exchange
 from loops import ROOT, assert_bitwise, batches, mlp, sgd
 
 # Each case's cause, rank, step and site.

@@ -12,7 +12,7 @@ import pytest
 from rich.console import Console
 
 from gradaudit._cli import main
-from gradaudit._formats import terminal
+from gradaudit._report import terminal
 from loops import ROOT
 from reports import MAKERS, SHOWN, report
 

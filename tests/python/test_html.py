@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
-from gradaudit._formats import html
-from gradaudit._formats.content import Grid, Standing
+from gradaudit._report import html
+from gradaudit._report.content import Grid, Standing
 from reports import MAKERS, SHOWN, report
 
 # How light the heat map is, on average, around a point given as shares of its size.

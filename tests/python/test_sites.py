@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import gradaudit
-from gradaudit._execution import execute
 from gradaudit._native import core
-from gradaudit._setup import prepare
+from gradaudit._run.open_run import execute
+from gradaudit._runners.setup import prepare
 from loops import adam, assert_bitwise, batches, loop, mlp, sgd, where
 
 

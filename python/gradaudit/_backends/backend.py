@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from gradaudit._graphs import Graphs
 from gradaudit._native import core
+from gradaudit._torch.graphs import Graphs
 
 
 class Backend:

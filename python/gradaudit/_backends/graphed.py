@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import torch
 
-from gradaudit import _tree
 from gradaudit._backends.backend import Backend
 from gradaudit._errors import NotCapturableError
+from gradaudit._torch import tree
 
 
 class Graph(Protocol):
@@ -53,17 +53,17 @@ class _Graphed:
             self._warm_ups_left -= 1
             return self._backend.warm_up(lambda: self._function(*args, **kwargs))
         if self._graph is None:
-            args, kwargs = _tree.map_tensors((args, kwargs), _static_copy)
+            args, kwargs = tree.map_tensors((args, kwargs), _static_copy)
             self._buffers = _arguments(args, kwargs)
             self._graph, result = self._backend.record(lambda: self._function(*args, **kwargs))
             # The capture's autograd graph would keep AccumulateGrad nodes alive.
-            self._result = _tree.map_tensors(
+            self._result = tree.map_tensors(
                 result, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad)
             )
         else:
             self._refresh(_arguments(args, kwargs))
             self._graph.replay()
-        return _tree.map_tensors(self._result, _hand_out)
+        return tree.map_tensors(self._result, _hand_out)
 
     def _refresh(self, arguments: dict[str, torch.Tensor]) -> None:
         for name in sorted(self._buffers.keys() | arguments.keys()):
@@ -84,7 +84,7 @@ class _Graphed:
 
 
 def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
-    return dict(_tree.named_tensors(args, "argument") + _tree.named_tensors(kwargs, "argument"))
+    return dict(tree.named_tensors(args, "argument") + tree.named_tensors(kwargs, "argument"))
 
 
 def _form(tensor: torch.Tensor | None) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from gradaudit import _torch, _tree
 from gradaudit._errors import NotCapturableError
-from gradaudit._patching import patched
+from gradaudit._torch import internals, tree
+from gradaudit._torch.patching import patched
 
 FIXED_SHAPES = "keep shapes fixed: mask with torch.where instead of selecting elements"
 ON_DEVICE = (
@@ -22,13 +22,13 @@ class Guard:
         self._device = device
         self.lenient = False
 
-    def check(self, op: _torch.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.lenient or not any(map(self.is_on_device, _tree.tensors(args))):
+    def check(self, op: internals.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.lenient or not any(map(self.is_on_device, tree.tensors(args))):
             return
-        if not isinstance(op, _torch.OpOverload):
+        if not isinstance(op, internals.OpOverload):
             self._check_control_flow(op.name(), args)
             return
-        name = _torch.op_name(op)
+        name = internals.op_name(op)
         if torch.Tag.data_dependent_output in op.tags or name == "aten::is_nonzero":
             raise _host_read(".item() or a branch on a tensor" if "scalar" in name else str(op))
         if name == "aten::_to_copy" and kwargs.get("device") and not kwargs.get("non_blocking"):
@@ -46,7 +46,7 @@ class Guard:
     def _check_control_flow(self, name: str, args: tuple[Any, ...]) -> None:
         """It reads its condition on the host. A loop's comes from all that the loop carries."""
         deciding = {"cond": args[:1], "while_loop": args}.get(name, ())
-        if any(map(self.is_on_device, _tree.tensors(deciding))):
+        if any(map(self.is_on_device, tree.tensors(deciding))):
             raise _host_read(f"torch.{name}")
 
 
@@ -55,7 +55,7 @@ def _host_read(how: str) -> NotCapturableError:
 
 
 def _has_dynamic_shape(
-    op: _torch.OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    op: internals.OpOverload, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bool:
     if name in ("aten::index", "aten::index_put", "aten::index_put_"):
         masks = [i for i in args[1] if i is not None and i.dtype in (torch.bool, torch.uint8)]

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from gradaudit import _torch, _tree
 from gradaudit._backends import host_syncs
 from gradaudit._backends.graphed import Graph, GraphBackend
 from gradaudit._errors import NotCapturableError
-from gradaudit._graphs import Graphs
 from gradaudit._native import core
-from gradaudit._ops import Call, OpMode
-from gradaudit._patching import patched
+from gradaudit._torch import internals, tree
+from gradaudit._torch.graphs import Graphs
+from gradaudit._torch.ops import Call, OpMode
+from gradaudit._torch.patching import patched
 
 _graph_ids = itertools.count(1)
 
@@ -92,7 +92,7 @@ class _EmulatedGraph:
                 "a storage that the graph uses has been resized, so it cannot be replayed",
                 "do not resize or free the storage of a captured tensor",
             )
-        with self.running(), _torch.below_autograd(), torch.no_grad():
+        with self.running(), internals.below_autograd(), torch.no_grad():
             for action in self.actions:
                 action()
 
@@ -106,13 +106,13 @@ class _Action:
 
     def __call__(self) -> None:
         torch.set_grad_enabled(self.grad_mode)
-        for buffer, result in zip(self.outputs, _tree.tensors(self.run()), strict=True):
+        for buffer, result in zip(self.outputs, tree.tensors(self.run()), strict=True):
             if buffer is not None:
                 self._store(buffer, result)
 
     def _store(self, buffer: torch.Tensor, result: torch.Tensor) -> None:
         if buffer.is_sparse:
-            for old, new in zip(*map(_torch.sparse_parts, (buffer, result)), strict=True):
+            for old, new in zip(*map(internals.sparse_parts, (buffer, result)), strict=True):
                 self._store(old, new)
         elif buffer.shape == result.shape:
             buffer.copy_(result)
@@ -132,7 +132,7 @@ class _Recording(OpMode):
     def handle(self, call: Call) -> Any:
         self._syncs.check(call.op, call.args, call.kwargs)
         result = call.run()
-        graph, results = self._graph, _tree.tensors(result)
+        graph, results = self._graph, tree.tensors(result)
         if call.is_allocation or not any(map(self._syncs.is_on_device, call.tensors() + results)):
             return result
         if call.is_constant:  # Later ops may overwrite it.
@@ -142,9 +142,9 @@ class _Recording(OpMode):
 
         is_new = call.are_new(results)
         if any(is_new) or not results or call.writes:
-            args, kwargs = _tree.map_tensors((call.args, call.kwargs), self._freeze)
+            args, kwargs = tree.map_tensors((call.args, call.kwargs), self._freeze)
             outputs = [
-                graph.hold(output) if new and not _torch.is_symbolic_zero(output) else None
+                graph.hold(output) if new and not internals.is_symbolic_zero(output) else None
                 for output, new in zip(results, is_new, strict=True)
             ]
             frozen = Call(call.op, call.signature, args, kwargs)

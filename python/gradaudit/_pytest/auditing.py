@@ -14,7 +14,7 @@ from gradaudit._errors import ConfigError, NoGpuError
 from gradaudit._pytest.summary import Entry
 
 if TYPE_CHECKING:
-    from gradaudit._report import Report
+    from gradaudit._report.report import Report
 
 __tracebackhide__ = True
 

@@ -25,7 +25,7 @@ class ConfigItem(pytest.Item):
         audit_in_test(self, {"config": self.path})
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        from gradaudit._source import user_traceback
+        from gradaudit._torch.source import user_traceback
 
         is_verdict = excinfo.traceback[-1].name == "assert_ok"
         if is_verdict or isinstance(excinfo.value, (ConfigError, RemoteError)):

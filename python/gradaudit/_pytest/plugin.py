@@ -11,7 +11,7 @@ from gradaudit._pytest.config_files import SUFFIXES, ConfigFile
 from gradaudit._pytest.summary import Summary
 
 if TYPE_CHECKING:
-    from gradaudit._report import Report
+    from gradaudit._report.report import Report
 
 _OPTIONS = {
     "backend": ("B", "the backend of audits whose test names none"),

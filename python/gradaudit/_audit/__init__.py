@@ -1,0 +1,1 @@
+"""Audits, recordings and stored traces."""

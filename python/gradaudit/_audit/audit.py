@@ -1,0 +1,120 @@
+"""`gradaudit.audit`."""
+
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradaudit._errors import ConfigError
+from gradaudit._files import write_text
+from gradaudit._native import core
+from gradaudit._probes.inspection import GraphDump
+from gradaudit._report.report import Report
+from gradaudit._run.open_run import Execution, Progress, execute
+from gradaudit._run.run import Run
+from gradaudit._runners.process_wide import with_determinism
+from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
+from gradaudit._runners.ranks.lockstep import audit_together
+from gradaudit._runners.scripts.script import Script
+from gradaudit._runners.setup import ConfigSource, Setup, prepare
+
+# Seeds, patches and the audit's recorder belong to the whole process.
+_one_at_a_time = threading.Lock()
+
+
+def audit(
+    train: Callable[[Run], object] | str | Mapping[str, Any] | None = None,
+    *,
+    reference: Callable[[Run], object] | str | Mapping[str, Any] | None = None,
+    config: ConfigSource = None,
+    **settings: Any,
+) -> Report:
+    """Runs a training loop eagerly and captured, from the same seed, and compares the two.
+
+    Args:
+        train: the loop, as a function of a `Run`, or as a config names one, such as
+            `{"script": ["train.py"]}`. By default, the config's.
+        reference: another loop for the reference runs.
+        config: the path of a YAML file, or a mapping.
+        settings: top-level config keys, which win over `config`.
+
+    Raises:
+        ConfigError: for a bad config or a wrong use. An exception in the reference loop is passed
+            on as it is.
+    """
+    loops = {"train": train, "reference": reference}
+    settings.update({key: loop for key, loop in loops.items() if loop is not None})
+    return run_audit(config, settings, lambda _purpose, _step: None)
+
+
+def run_audit(
+    config: ConfigSource,
+    settings: Mapping[str, Any],
+    progress: Progress,
+    dump_folder: Path | None = None,
+) -> Report:
+    if not _one_at_a_time.acquire(blocking=False):
+        raise ConfigError("another audit is running in this process; audits cannot overlap")
+    with ExitStack() as stack:
+        stack.callback(_one_at_a_time.release)
+        setup = prepare(config, settings, stack)
+        for loop in (setup.train, setup.reference):
+            if not isinstance(loop, Script):
+                _require_loop(loop)
+        if dump_folder and isinstance(setup.train, Script):
+            raise ConfigError("--dump-graphs needs a loop that is a function, not a script")
+        stack.callback(torch.compiler.reset)  # What it compiles has probes, and our settings.
+        exchange = stack.enter_context(between_ranks()) if is_distributed() else None
+        dump_folder = dump_folder if setup.rank == 0 else None
+        return with_determinism(
+            setup, lambda chosen: _audit(chosen, progress, dump_folder, exchange)
+        )
+
+
+def _audit(
+    setup: Setup, progress: Progress, dump_folder: Path | None, exchange: Exchange | None
+) -> Report:
+    dump = None if dump_folder is None else GraphDump(dump_folder)
+    unused = [dump]
+
+    def run(plan: core.RunPlan) -> core.Trace:
+        is_first_candidate = plan.role == core.Role.CANDIDATE and unused
+        return execute(
+            setup, plan, progress, unused.pop() if is_first_candidate else None, exchange
+        )
+
+    if exchange is None:
+        report = Report(core.audit(setup.config, run))
+    else:
+        report = audit_together(setup.config, exchange, run)
+    if dump:
+        sites = [(f.site, f.kind) for f in report.findings if f.site and f.kind]
+        dump.write(sites[0] if sites else None)
+        if report.coverage["compiled_graphs"] and exchange is None:  # It takes one more run.
+            _dump_aten_graphs(setup, progress, dump.folder)
+    return report
+
+
+def _dump_aten_graphs(setup: Setup, progress: Progress, folder: Path) -> None:
+    plan = core.RunPlan(core.Role.BARE)
+    plan.purpose, plan.stage = "candidate, for its ATen graphs", core.Stage.AOT_AUTOGRAD
+    execution = Execution(setup, plan, progress, None)
+    execution.run()
+    for number, (graph, phase) in enumerate(execution.aten_graphs.items(), start=1):
+        write_text(folder / f"aten{number}.{phase}.py", graph.print_readable(print_output=False))
+
+
+def _require_loop(loop: Callable[..., object]) -> None:
+    name = getattr(loop, "__name__", type(loop).__name__)
+    if inspect.isgeneratorfunction(loop) or inspect.iscoroutinefunction(loop):
+        raise ConfigError(f"{name} must be a plain function, not a generator or a coroutine")
+    try:
+        inspect.signature(loop).bind(None)
+    except TypeError:
+        raise ConfigError(f"{name} must take one argument, as in `def {name}(run):`") from None
+    except ValueError:
+        pass  # It has no signature to check.

@@ -1,0 +1,52 @@
+"""audit a training loop"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from gradaudit._cli import output
+from gradaudit._cli.progress import progress_display
+from gradaudit._errors import ConfigError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="CONFIG.yaml | FILE.py:FUNCTION")
+    parser.add_argument("--backend", metavar="B", help="wins over the config's backend")
+    parser.add_argument("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
+    output.configure(parser)
+    parser.add_argument(
+        "--dump-graphs", metavar="DIR", type=Path, help="write each captured graph into this folder"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    output.check(arguments)
+    given = {"backend": arguments.backend, "device": arguments.device}
+    settings = {key: value for key, value in given.items() if value is not None}
+    config = arguments.target
+    if config.endswith(".py"):
+        raise ConfigError(
+            f"{config}: name the loop too, as in {config}:train; for a script as it is, write a "
+            f"config with train: {{script: [{config}]}}"
+        )
+    if ":" in config and not config.lower().endswith((".yaml", ".yml")):
+        settings["train"], config = config, None
+
+    folder = arguments.dump_graphs
+    if folder:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"{folder}: cannot make this folder: {error.strerror}") from None
+
+    from gradaudit._audit.audit import run_audit
+    from gradaudit._runners.ranks.launch import process_group
+
+    with process_group() as is_speaker:
+        with progress_display(enabled=is_speaker) as progress:
+            report = run_audit(config, settings, progress, folder)
+        if is_speaker:
+            if folder and not any(folder.iterdir()):
+                print(f"{folder}: the backend made no graph that could be written", file=sys.stderr)
+            output.deliver(report, arguments)
+    return output.STATUS[report.verdict]

@@ -1,1 +1,0 @@
-"""The subcommands, each with `configure` and `main`. They import torch only when they run."""

@@ -1,0 +1,1 @@
+"""The ways in which a plan has a run depart from the loop as written."""

@@ -1,0 +1,1 @@
+"""What users place and inspect by hand."""

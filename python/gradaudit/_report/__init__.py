@@ -1,0 +1,1 @@
+"""`Report`, and the forms in which it is shown. Only TensorBoard's imports torch."""

@@ -1,0 +1,51 @@
+"""Finds the line behind the op that is being dispatched."""
+
+import linecache
+import sys
+from types import CodeType, FrameType
+
+from gradaudit._native import core
+from gradaudit._torch import internals, source
+
+Frame = tuple[str, int]
+
+_OUR_FOLDER = str(source.PACKAGE)
+
+
+class Lines:
+    def __init__(self) -> None:
+        # A model's layers repeat a few stacks. A key holds only while its code lives.
+        self._known: dict[bytes, tuple[core.Caller, list[CodeType]]] = {}
+
+    def caller(self) -> core.Caller:
+        key = core.stack_key(internals.BACKWARD_START)
+        if key not in self._known:
+            calls = _calls()
+            frames = [(call.f_code.co_filename, call.f_lineno) for call in calls]
+            frames = [frame for frame in frames if _is_the_programs(frame[0])]
+            caller = core.Caller(
+                source.user_line(frames),
+                next((f"{file}:{line}" for file, line in frames), ""),
+                any(map(internals.is_autograd_callback, frames)),
+                any(map(_calls_hook, frames[1:])),
+            )
+            self._known[key] = caller, [call.f_code for call in calls]
+        return self._known[key][0]
+
+
+def _calls() -> list[FrameType]:
+    """The frames from the caller's caller outwards; in a backward, those that it has called."""
+    calls = []
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code is not internals.BACKWARD_START:
+        calls.append(frame)
+        frame = frame.f_back
+    return calls
+
+
+def _is_the_programs(file: str) -> bool:
+    return not file.startswith(_OUR_FOLDER) and not internals.is_dispatch_plumbing(file)
+
+
+def _calls_hook(frame: Frame) -> bool:
+    return internals.runs_hooks(frame[0]) and "hook(" in linecache.getline(*frame)

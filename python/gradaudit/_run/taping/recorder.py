@@ -1,0 +1,154 @@
+"""Records the ops of a run's captures, and if asked, all ops with their tensors' fingerprints."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from gradaudit._native import core
+from gradaudit._run.steps import Steps
+from gradaudit._run.taping.lines import Lines
+from gradaudit._run.watching.watcher import Watcher
+from gradaudit._torch import internals
+from gradaudit._torch.graphs import GraphListener, Graphs
+from gradaudit._torch.ops import Call, OpMode
+
+
+@dataclass
+class _Graph:
+    index: int  # In the tape.
+    replays: int = 0
+
+
+class _Mode(OpMode):
+    def __init__(self, handle: Callable[[Call], Any], *, skips_views: bool = False) -> None:
+        super().__init__()
+        self.skips_views = skips_views
+        self.handle = handle  # type: ignore[method-assign, assignment]
+
+
+class TapeRecorder(GraphListener):
+    def __init__(
+        self,
+        plan: core.RunPlan,
+        device: torch.device,
+        graphs: Graphs,
+        watcher: Watcher,
+        steps: Steps,
+    ) -> None:
+        self._first_step = plan.tape_from
+        self._is_detailed = plan.tape_from is not None
+        self._graphs = graphs
+        self._watcher = watcher
+        self._steps = steps
+        self._taper = core.Taper(device.index, self._is_detailed)
+        self._lines = Lines()
+        self._taped: dict[int, _Graph] = {}
+        self._capture: tuple[_Graph, _Mode] | None = None
+        self._finalizers: list[Any] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            if self._is_detailed:
+                with _Mode(self._handle_eager).without_compiler():
+                    yield
+            else:
+                yield
+        finally:
+            for finalizer in self._finalizers:
+                finalizer.detach()
+
+    def collect(self) -> None:
+        """At each end of a step, once the device is idle."""
+        if self._is_detailed:
+            self._taper.collect(self._in_window())
+
+    def finish(self) -> core.Tape:
+        return self._taper.finish()
+
+    def capture_began(self, number: int) -> None:
+        if internals.compile_counts().graphs > self._graphs.compiled_before.graphs:
+            return  # A dispatch mode would make compiled code run eagerly.
+        graph = _Graph(self._taper.begin_graph(self._bindings()))
+        self._taped[number] = graph
+        if self._in_window():
+            self._taper.note_capture(graph.index, self._when())
+        mode = _Mode(partial(self._handle_captured, graph), skips_views=not self._is_detailed)
+        mode.__enter__()
+        core.hide_probes_from_only_mode(not (self._is_detailed or self._graphs.emulating))
+        self._capture = graph, mode
+
+    def capture_ending(self, number: int) -> None:
+        if self._capture is None:
+            return
+        (graph, mode), self._capture = self._capture, None
+        core.hide_probes_from_only_mode(False)
+        mode.__exit__(None, None, None)
+        self._taper.end_graph(graph.index, self._bindings() if self._is_detailed else None)
+        if self._is_detailed:
+            for name, tensor in self._watcher.bound_tensors():
+                if name.endswith(".grad"):
+                    self._await_release(tensor)
+
+    def replaying(self, number: int) -> None:
+        graph = self._taped.get(number)
+        if graph is None:
+            return
+        graph.replays += 1
+        if self._in_window():
+            self._taper.note_replay(graph.index, self._when(), graph.replays, self._bindings())
+
+    def launched(self, number: int) -> None:
+        graph = self._taped.get(number)
+        if graph is None:
+            return
+        freed = self._taper.take_freed(graph.index, self._graphs.references_held())
+        # The graph's own memory seems borrowed if no op made it, as with TorchScript's fuser.
+        pooled = self._graphs.pooled_memory() if freed else []
+        for loan in freed:
+            if not any(loan.address in segment for segment in pooled):
+                self._taper.note_freed(loan, self._steps.upcoming())
+
+    def _when(self) -> tuple[int, bool]:
+        return self._steps.upcoming(), self._steps.current is not None
+
+    def _in_window(self) -> bool:
+        return self._first_step is not None and self._steps.upcoming() >= self._first_step
+
+    def _bindings(self) -> core.Bindings:
+        return self._taper.bindings(list(self._watcher.bound_tensors()), self._watcher.flags())
+
+    def _await_release(self, gradient: torch.Tensor) -> None:
+        if storage := self._taper.pin(gradient):
+            self._finalizers.append(weakref.finalize(gradient, self._note_release, storage))
+
+    def _note_release(self, storage: int) -> None:
+        if line := self._lines.caller().source:
+            self._taper.note_released(storage, line)
+
+    def _begin_op(self, call: Call) -> core.Op | None:
+        op = self._taper.begin_op(call)
+        if op and op.probes_sum:
+            self._await_release(call.args[0])
+        return op
+
+    def _handle_eager(self, call: Call) -> Any:
+        is_due = self._in_window() and not (self._graphs.capturing or self._graphs.emulating)
+        op = self._begin_op(call) if is_due else None
+        result = call.run()
+        if op:
+            self._taper.end_eager_op(op, call, result, self._lines.caller(), self._when())
+        return result
+
+    def _handle_captured(self, graph: _Graph, call: Call) -> Any:
+        op = self._begin_op(call)
+        result = call.run()
+        if op:
+            caller, is_captured = self._lines.caller(), self._graphs.is_stream_captured()
+            self._taper.end_captured_op(op, call, result, caller, graph.index, is_captured)
+        return result

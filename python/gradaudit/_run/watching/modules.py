@@ -1,0 +1,66 @@
+"""Probes a module's inputs and outputs.
+
+Forward hooks would not do: `make_graphed_callables` refuses modules that have any, and they turn
+off the fast path of `nn.TransformerEncoderLayer`.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+
+from gradaudit._run.watching.sites import Kind, Sites
+from gradaudit._torch import tree
+
+# A `forward` that the instance had of its own. It stays on the module so that deepcopy rebinds it.
+_OWN_FORWARD = "_gradaudit_own_forward"
+
+
+def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[], None]:
+    """Returns the function that takes the wrapper off."""
+    attributes = vars(module)
+    if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
+        attributes["forward"] = getattr(module, "forward", None)  # Its class only looks it up.
+        declared = torch.nn.Module.forward
+    else:
+        declared = type(module).forward
+    own = attributes.get("forward")
+    if own is None and declared is torch.nn.Module.forward:
+        return lambda: None
+
+    # A bound method keeps the signature. Pickle stores it as a look-up of "forward", and deepcopy
+    # binds it to the copy, for which it does nothing.
+    def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        probing = self is module and sites.probing
+        if probing and len(args) == 1 and not kwargs:
+            sites.observe_all(args[0], name, Kind.INPUT)
+        elif probing:
+            sites.observe_all(args, name, Kind.INPUT)
+            sites.observe_all(kwargs, name, Kind.INPUT)
+        if own is None:
+            output = type(self).forward(self, *args, **kwargs)
+        else:
+            output = getattr(self, _OWN_FORWARD, own)(*args, **kwargs)
+        if probing:
+            for site, tensor in tree.named_tensors(output, name):
+                sites.observe_with_grad(tensor, site)
+        return output
+
+    functools.update_wrapper(forward, declared)
+    forward.__name__ = "forward"
+    forward.__code__ = forward.__code__.replace()  # Dynamo keeps a cache for each code object.
+    wrapper = attributes["forward"] = MethodType(forward, module)
+    if own is not None:
+        attributes[_OWN_FORWARD] = own
+
+    def unwrap() -> None:
+        attributes.pop(_OWN_FORWARD, None)
+        # If the user has wrapped it in turn, it stays there and does nothing.
+        if attributes.get("forward") is wrapper:
+            del attributes["forward"]
+            if own is not None:
+                attributes["forward"] = own
+
+    return unwrap

@@ -1,0 +1,130 @@
+"""Sends tensors to the audit's recorder, from eager code and from code that Dynamo traces."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from gradaudit._native import core
+from gradaudit._probes.leaves import LeafHooks
+from gradaudit._torch import internals, tree
+
+_RECORDER = core.AUDIT_RECORDER
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+# The ops return nothing, and would be dropped as dead code.
+for _packet in (torch.ops.gradaudit.observe, torch.ops.gradaudit.observe_grad):
+    torch.fx.node.has_side_effect(_packet)
+    torch.fx.node.has_side_effect(_packet.default)
+
+
+class Kind:
+    """The core's kinds as plain numbers, which Dynamo can trace."""
+
+    INPUT = core.Kind.INPUT.value
+    VALUE = core.Kind.VALUE.value
+    GRAD = core.Kind.GRAD.value
+    PARAM_GRAD = core.Kind.PARAM_GRAD.value
+    ACCUMULATED_GRAD = core.Kind.ACCUMULATED_GRAD.value
+    FINAL_GRAD = core.Kind.FINAL_GRAD.value
+    STATE = core.Kind.STATE.value
+    SURVIVING_GRAD = core.Kind.SURVIVING_GRAD.value
+
+
+# The sites of the run in progress. Traced code reaches them only through the two functions below,
+# which Dynamo calls once and does not look into.
+_current: list["Sites"] = []
+
+
+@internals.constant_when_traced
+def _is_selected(name: str, kind: int) -> bool:
+    return any(sites.selects(name, kind) for sites in _current)
+
+
+@internals.constant_when_traced
+def _declare(name: str) -> None:
+    for sites in _current:
+        sites.probed_names.add(name)
+
+
+def _can_trace(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in _PLAIN and tensor.layout == torch.strided
+    return is_plain and not internals.is_under_transform()
+
+
+def _readable(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+    return [
+        (name, tensor if type(tensor) in _PLAIN else internals.local_part(tensor))
+        for name, tensor in named
+        if type(tensor) in _PLAIN or not torch.nn.parameter.is_lazy(tensor)
+    ]
+
+
+class Sites:
+    def __init__(self, tracer: core.Tracer, *, bare: bool) -> None:
+        self._tracer = tracer
+        self._leaves = LeafHooks(_RECORDER)
+        self._closed = False
+        self.probed_names: set[str] = set()
+        # False in a bare run, and in hooks that could not be removed when their run ended.
+        self.probing = not bare
+        _current.append(self)
+
+    def selects(self, name: str, kind: int) -> bool:
+        return not self._closed and self._tracer.selects(name, kind)
+
+    def observe(
+        self, tensor: torch.Tensor, name: str, kind: int, unless: torch.Tensor | None = None
+    ) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            if _is_selected(name, kind) and _can_trace(tensor):
+                torch.ops.gradaudit.observe.default(tensor, name, kind, _RECORDER, unless)
+        elif type(tensor) in _PLAIN:
+            if not self._closed:
+                core.observe(tensor, name, kind, _RECORDER, unless)
+        elif self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
+            core.observe(internals.local_part(tensor), name, kind, _RECORDER, unless)
+
+    def observe_together(
+        self,
+        kinds: Mapping[int, Iterable[tuple[str, torch.Tensor]]],
+        wait: Callable[[], None] | None = None,
+    ) -> None:
+        """With few kernels. Calls `wait` before it reads anything, and as late as it can."""
+        if not self._closed:
+            readable = [(kind, _readable(named)) for kind, named in kinds.items()]
+            core.observe_together(readable, _RECORDER, wait)
+
+    def observe_all(self, value: Any, name: str, kind: int) -> None:
+        for site, tensor in tree.named_tensors(value, name):
+            self.observe(tensor, site, kind)
+
+    def observe_with_grad(self, tensor: torch.Tensor, name: str) -> None:
+        self.observe(tensor, name, Kind.VALUE)
+        if not tensor.requires_grad:
+            return
+        if torch.compiler.is_dynamo_compiling():
+            if _is_selected(name, Kind.GRAD) and _can_trace(tensor):
+                torch.ops.gradaudit.observe_grad.default(tensor, name, _RECORDER)
+        elif type(tensor) not in _PLAIN and internals.is_distributed(tensor):
+            if self.selects(name, Kind.GRAD):
+                tensor.register_hook(lambda grad: self.observe(grad, name, Kind.GRAD))
+        elif not self._closed:
+            core.observe_grad(tensor, name, _RECORDER)
+
+    def probe(self, tensor: torch.Tensor, name: str) -> None:
+        _declare(name)
+        if self.probing:
+            self.observe_with_grad(tensor, name)
+            if not torch.compiler.is_dynamo_compiling() and tensor.requires_grad and tensor.is_leaf:
+                self.hook_leaf(tensor, name, Kind.GRAD)
+
+    def hook_leaf(self, leaf: torch.Tensor, name: str, kind: int) -> None:
+        if self.probing and self.selects(name, kind) and not torch.nn.parameter.is_lazy(leaf):
+            self._leaves.attach(leaf, name, core.Kind(kind))
+
+    def close(self) -> None:
+        self._closed = True
+        self.probing = False
+        self._leaves.remove()
+        _current.remove(self)

@@ -1,0 +1,1 @@
+"""Answers a plan with a trace."""

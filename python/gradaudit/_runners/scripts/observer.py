@@ -1,0 +1,190 @@
+"""Does for a script what a loop does through `run`: watches its parts, and marks its steps."""
+
+import os
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradaudit._backends.compile import CompileBackend
+from gradaudit._native import core
+from gradaudit._run.watching.updates import parameters_of
+from gradaudit._runners.scripts.models import Models
+from gradaudit._runners.scripts.script import Script
+from gradaudit._torch import internals, source
+from gradaudit._torch.graphs import GraphListener
+from gradaudit._torch.patching import patched
+
+if TYPE_CHECKING:
+    from gradaudit._run.open_run import Execution
+
+
+class Observer(GraphListener):
+    """Step 0 begins with the first use of a module, and each later one as the last ends."""
+
+    def __init__(self, execution: "Execution") -> None:
+        self._execution = execution
+        self._models = Models(self._module_used)
+        self._process = os.getpid()  # Data workers inherit our hooks.
+        self._has_begun = False
+        self._is_warming_up = False
+        self._names: Counter[str] = Counter()
+        self._roots: list[Module] = []
+        self._optimizers: list[Optimizer] = []
+        self._depth = 0  # Of optimizers' steps that call each other.
+        self._capture: int | None = None
+        self._captured_updates: dict[int, core.Update] = {}
+
+    def run(self, script: Script, *, eagerly: bool) -> None:
+        self._execution.graphs.listeners.insert(0, self)
+        with ExitStack() as stack:
+            if eagerly:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self._models.watching())
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_update))
+            graphing = self._discounting_warm_up(torch.cuda.make_graphed_callables)
+            for home in (torch.cuda, torch.cuda.graphs):
+                stack.enter_context(patched(home, "make_graphed_callables", graphing))
+            script.run()
+
+    def _discounting_warm_up(self, make_graphs: Callable[..., Any]) -> Callable[..., Any]:
+        """The reference makes no such calls, so neither they nor their draws may count."""
+
+        @wraps(make_graphs)
+        def quietly(*args: Any, **kwargs: Any) -> Any:
+            self._is_warming_up = True
+            try:
+                with torch.random.fork_rng([torch.cuda.current_device()]):
+                    return make_graphs(*args, **kwargs)
+            finally:
+                self._is_warming_up = False
+
+        return quietly
+
+    def before_capture(self) -> None:
+        self._adopt(lambda _root: True, None)
+
+    def capture_began(self, number: int) -> None:
+        self._capture = number
+
+    def capture_ending(self, number: int) -> None:
+        self._capture = None
+
+    def replaying(self, number: int) -> None:
+        if self._roots:
+            self._begin()
+
+    def replayed(self, number: int) -> None:
+        if number in self._captured_updates:
+            self._next_step(self._captured_updates[number])
+
+    def _module_used(self, module: Module | None) -> None:
+        if module is None:
+            self._adopt(lambda _root: True, None, is_compiling=True)
+        else:
+            self._adopt(lambda root: any(part is module for part in root.modules()), module)
+
+    def _adopt(
+        self, is_used: Callable[[Module], bool], called: Module | None, is_compiling: bool = False
+    ) -> None:
+        """At first all roots are taken, since compiled code does not say which it uses, and names
+        must be the same with and without it."""
+        if os.getpid() != self._process:
+            return
+        roots = self._models.take_roots(is_used if self._has_begun else lambda _root: True)
+        for root in sorted(roots, key=lambda r: not any(p.requires_grad for p in r.parameters())):
+            model = internals.unwrapped(root)
+            if any(model is known for known in self._roots):
+                continue
+            self._execution.watch([(self._name_for(model), model)])
+            self._roots.append(model)
+            if isinstance(self._execution.backend, CompileBackend) and not is_compiling:
+                self._compile(root, with_children=called is not root)
+        if self._roots:
+            self._begin()
+
+    def _name_for(self, model: Module) -> str:
+        if not self._roots:
+            return ""
+        name = type(model).__name__
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}#{self._names[name]}"
+
+    def _compile(self, root: Module, *, with_children: bool) -> None:
+        """A root may never be called itself, as in Lightning."""
+        parts = list(root.modules())
+        if any(
+            internals.call_override(part) or internals.uncompiled(part) is not part
+            for part in parts
+        ):
+            return  # The script compiles it.
+        for module in [root, *root.children()] if with_children else [root]:
+            internals.override_call(module, self._execution.backend.capture(_calling(module)))
+
+    def _begin(self) -> None:
+        if not (self._has_begun or self._is_warming_up):
+            self._has_begun = True
+            self._execution.begin_step()
+
+    @internals.never_compiled
+    def _before_update(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        self._depth += 1
+        is_known = any(optimizer is known for known in self._optimizers)
+        if is_known or self._depth > 1 or os.getpid() != self._process:
+            return
+        owned = set(map(id, parameters_of(optimizer)))
+        self._adopt(lambda root: not owned.isdisjoint(map(id, root.parameters())), None)
+        is_shared = any(id(p) in owned for other in self._optimizers for p in parameters_of(other))
+        name = f"optimizer{len(self._optimizers)}" if is_shared else ""
+        self._optimizers.append(optimizer)
+        self._execution.watch([(name, optimizer)], with_unnamed=True)
+        self._begin()
+
+    @internals.never_compiled
+    def _after_update(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        self._depth -= 1
+        if self._depth > 0 or os.getpid() != self._process:
+            return
+        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+        is_captured = self._capture is not None
+        update = core.Update(_settings_of(optimizer), source.user_line(frames), is_captured)
+        if self._capture is None:
+            self._next_step(update)
+        else:
+            self._captured_updates[self._capture] = update
+
+    def _next_step(self, update: core.Update) -> None:
+        self._execution.end_step(update)
+        self._execution.begin_step()
+
+
+def _calling(module: Module) -> Callable[..., Any]:
+    """Dynamo would not start at a forward that is torch's own, such as Sequential's."""
+    plain = internals.plain_call(module)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return plain(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace()  # Dynamo keeps a cache for each code object.
+    return call
+
+
+def _settings_of(optimizer: Optimizer) -> dict[str, str]:
+    return {
+        f"{key} of group {number}" if number else str(key): repr(value)
+        for number, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if key != "initial_lr"
+        and all(isinstance(x, float) for x in (value if isinstance(value, tuple) else [value]))
+    }

@@ -1,0 +1,204 @@
+"""The private names of torch.compile, as `_torch` holds those of the rest of PyTorch.
+
+Dynamo takes seconds to import, so each function imports it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from gradaudit._errors import ConfigError
+from gradaudit._torch import internals
+from gradaudit._torch.patching import patched
+
+# Each probe has its own name, so code that many modules share is compiled for each of them.
+_RECOMPILES_WITH_PROBES = 4096
+
+# Told "forward" or "backward", the graph and its inputs, before each run of a graph.
+OnRun = Callable[[str, GraphModule, list[Any]], None]
+
+
+@contextmanager
+def settings_for_audit(*, probed: bool) -> Iterator[None]:
+    import torch._dynamo
+    import torch._inductor.config
+
+    torch.compiler.reset()
+    with ExitStack() as stack:
+        stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        stack.enter_context(torch._dynamo.config.patch(use_numpy_random_stream=True))
+        stack.enter_context(_tracing_as_in_eager())
+        if torch.__version__ < "2.13":
+            stack.enter_context(_eager_order_of_draws())
+        if probed:
+            limits = ("recompile_limit", "accumulated_recompile_limit")
+            stack.enter_context(
+                torch._dynamo.config.patch(dict.fromkeys(limits, _RECOMPILES_WITH_PROBES))
+            )
+            stack.enter_context(_device_of_probes())
+        yield
+
+
+def _tracing_as_in_eager() -> AbstractContextManager[None]:
+    """Even in eager, Dynamo traces the functions that `torch.cond` and `flex_attention` take, to
+    find the tensors that they close over. No stance may stop that, and it is not compiled code."""
+    from torch._dynamo import eval_frame
+    from torch._dynamo.utils import counters
+    from torch._higher_order_ops import utils
+
+    set_up_tracing = utils._set_compilation_env
+
+    @contextmanager
+    def tracing() -> Iterator[None]:
+        graphs = counters["stats"]["unique_graphs"]
+        try:
+            with patched(eval_frame, "_stance", eval_frame.DynamoStance()), set_up_tracing():
+                yield
+        finally:
+            counters["stats"]["unique_graphs"] = graphs
+
+    return patched(utils, "_set_compilation_env", tracing)
+
+
+def is_tracing_higher_order_op() -> bool:
+    from torch._higher_order_ops.utils import _in_hop_compile
+
+    return _in_hop_compile()
+
+
+def _eager_order_of_draws() -> AbstractContextManager[None]:
+    """Before torch 2.13, Inductor reorders random ops even under `fallback_random`, as in the two
+    halves of an nn.Transformer, may lay out a dropout's mask in another order, and draws RReLU's
+    slopes in its own way."""
+    entry = torch._TorchCompileInductorWrapper
+    compile_graph = entry.__call__
+
+    def compile_in_order(*args: Any, **kwargs: Any) -> Any:
+        with _inductor_keeping_draws():  # Only now, since Inductor takes seconds to import.
+            return compile_graph(*args, **kwargs)
+
+    return patched(entry, "__call__", compile_in_order)
+
+
+@contextmanager
+def _inductor_keeping_draws() -> Iterator[None]:
+    from torch._inductor import decomposition, lowering, scheduler
+    from torch._inductor.fx_passes import post_grad
+    from torch._inductor.virtualized import V
+
+    find_dependencies = scheduler.Scheduler.compute_dependencies
+    reorder = post_grad.reorder_for_locality
+
+    def draws(op: Any) -> bool:
+        signature = internals.signature(op) if isinstance(op, internals.OpOverload) else None
+        return signature is not None and signature.is_random
+
+    def chain_draws(schedule: Any) -> None:
+        nodes = [n for n in schedule.nodes if draws(getattr(n.node, "op_overload", None))]
+        for earlier, later in pairwise(nodes):
+            V.graph.additional_buffer_deps[later.get_name()].update(earlier.get_buffer_names())
+        find_dependencies(schedule)
+
+    def reorder_without_draws(graph: torch.fx.Graph) -> None:
+        if sum(draws(node.target) for node in graph.nodes) < 2:
+            reorder(graph)
+
+    mask_layout = {torch.ops.aten.native_dropout.default: lowering.constrain_to_fx_strides}
+    layouts = lowering._maybe_layout_constraints | mask_layout
+    decompositions = dict(decomposition.decompositions)
+    decompositions.pop(torch.ops.aten.rrelu_with_noise_functional.default, None)
+    config: Any = torch.compiler.config
+    with (
+        patched(scheduler.Scheduler, "compute_dependencies", chain_draws),
+        patched(post_grad, "reorder_for_locality", reorder_without_draws),
+        patched(lowering, "_maybe_layout_constraints", layouts),
+        patched(decomposition, "decompositions", decompositions),
+        patched(lowering, "decompositions", decompositions),
+        config.patch(cache_key_tag=f"{config.cache_key_tag}gradaudit"),
+    ):
+        yield
+
+
+def _device_of_probes() -> AbstractContextManager[None]:
+    """Between streams, AOTAutograd takes a node's device from its result, and probes have none."""
+    from torch._functorch._aot_autograd import streams
+
+    get_device = getattr(streams, "get_device", None)
+    if get_device is None:
+        return nullcontext()
+
+    def of_node(node: torch.fx.Node) -> Any:
+        is_probe = getattr(node.target, "namespace", None) == "gradaudit"
+        return get_device(node.args[0] if is_probe else node)
+
+    return patched(streams, "get_device", of_node)
+
+
+@contextmanager
+def on_compiles(begin: Callable[[], None], end: Callable[[], None]) -> Iterator[None]:
+    """`begin` is called before Dynamo looks at anything."""
+    from torch._dynamo.callback import callback_handler
+
+    on_start = callback_handler.register_start_callback(lambda _: begin())
+    on_end = callback_handler.register_end_callback(lambda _: end())
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset() has removed them.
+            callback_handler.remove_start_callback(on_start)
+            callback_handler.remove_end_callback(on_end)
+
+
+def aot_backend(
+    on_run: OnRun, decompositions: dict[Any, Any] | None = None, partition: str = "default"
+) -> Callable[..., Any]:
+    """A backend that runs AOTAutograd's graphs as they are."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import partitioners
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+
+    def compiler_of(phase: str) -> Callable[..., Any]:
+        def compile_graph(graph: GraphModule, _examples: Any) -> Any:
+            def run(*inputs: Any) -> Any:
+                on_run(phase, graph, list(inputs))
+                return graph(*inputs)
+
+            return make_boxed_func(run)
+
+        return compile_graph
+
+    min_cut = partitioners.min_cut_rematerialization_partition
+    backend: Callable[..., Any] = aot_autograd(
+        fw_compiler=compiler_of("forward"),
+        bw_compiler=compiler_of("backward"),
+        decompositions=decompositions or {},
+        partition_fn=min_cut if partition == "min_cut" else partitioners.default_partition,
+    )
+    return backend
+
+
+def decompositions_of(op: Any) -> dict[Any, Any]:
+    from torch._decomp import get_decompositions
+
+    is_op = isinstance(op, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return dict(get_decompositions([op])) if is_op else {}
+
+
+def run_as_one_graph(call: Callable[[], Any], backend: Callable[..., Any]) -> Any:
+    from torch._dynamo.exc import Unsupported, UserError
+
+    def root() -> Any:
+        return call()
+
+    root.__code__ = root.__code__.replace()  # Dynamo caches by code, and limits recompiles by it.
+    try:
+        return torch.compile(root, backend=backend, fullgraph=True, dynamic=False)()
+    except (Unsupported, UserError) as error:
+        raise ConfigError(
+            "this call is not one graph: there is a graph break. Ask for the parts on each side of "
+            f"it, or remove it.\n{error}"
+        ) from None

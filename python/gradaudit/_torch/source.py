@@ -1,0 +1,60 @@
+"""Finds the user's own lines among frames."""
+
+import functools
+import linecache
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from enum import IntEnum
+from pathlib import Path
+
+import torch
+
+from gradaudit._native import core
+
+PACKAGE = Path(__file__).parents[1]
+
+
+class _Owner(IntEnum):
+    USER = 0
+    LIBRARY = 1
+    MACHINERY = 2  # torch, gradaudit and Python itself.
+
+
+@functools.cache
+def _owner(filename: str) -> _Owner:
+    path = Path(filename)
+    if any(map(path.is_relative_to, (Path(torch.__file__).parent, PACKAGE))):
+        return _Owner.MACHINERY
+    if filename.startswith("<eval_with_key>") or "torchinductor_" in filename:  # Compiled code.
+        return _Owner.MACHINERY
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return _Owner.LIBRARY
+    if filename.startswith("<frozen") or path.is_relative_to(sysconfig.get_path("stdlib")):
+        return _Owner.MACHINERY
+    return _Owner.USER
+
+
+def user_line(frames: Iterable[tuple[str, int]]) -> core.Source | None:
+    """The first of `frames` (innermost first) in the user's files, or else in a library's."""
+    best = min(frames, key=lambda frame: _owner(frame[0]), default=None)
+    if best is None or _owner(best[0]) is _Owner.MACHINERY:
+        return None
+    path, here = Path(best[0]), Path.cwd()
+    shown = path.relative_to(here) if path.is_relative_to(here) else path
+    return core.Source(encodable(str(shown)), best[1], encodable(linecache.getline(*best).strip()))
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback from the user's first frame on, or all of it if there is none."""
+    start = error.__traceback__
+    frames = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(start)]
+    outside = (i for i, name in enumerate(frames) if _owner(name) is not _Owner.MACHINERY)
+    for _ in range(next(outside, 0)):
+        start = start.tb_next if start else None
+    return "".join(traceback.format_exception(type(error), error, start)).rstrip()
+
+
+def encodable(text: str) -> str:
+    """File names and messages may hold surrogates, which the core's UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()
