@@ -73,6 +73,14 @@ allow: [{cause: batch_statistics, match: "bn*"}]
   EXPECT_FALSE(allows(config, Cause::Nonfinite, "bn1"));
 }
 
+TEST(Config, CheckIsOneWordOrAList) {
+  EXPECT_EQ(parse("seed: 1").checks, std::set{Check::Parity});
+  EXPECT_EQ(parse("check: accumulation").checks, std::set{Check::Accumulation});
+  EXPECT_EQ(parse("check: [accumulation, Accumulation]").checks, std::set{Check::Accumulation});
+  EXPECT_EQ(parse("check: [ACCUMULATION, Parity]").checks,
+            (std::set{Check::Parity, Check::Accumulation}));
+}
+
 TEST(Config, TheLastMatchingRuleWins) {
   const Config config = parse(R"(
 probes:
@@ -139,6 +147,9 @@ TEST(Config, ErrorsSayWhereAndWhat) {
       {"backend: cudagraph", R"(:1:10: unknown backend "cudagraph"; did you mean "cuda_graph"?)"},
       {"probes:\n  - match: a\n    kinds: [grda]",
        R"(:3:13: unknown kinds "grda"; did you mean "grad"?)"},
+      {"check: []", ":1:8: check must be at least one value"},
+      {"check: [parity, acumulation]",
+       R"(:1:17: unknown check "acumulation"; did you mean "accumulation"?)"},
       {"probes: [{kinds: grad}]", ":1:10: a probe rule needs match"},
       {"seed: 1\nSeed: 2", R"(:2:1: the key "seed" is given twice)"},
       {"warmup: -1", ":1:9: warmup must be a whole number"},

@@ -44,6 +44,59 @@ TEST(Store, ATraceSurvivesItsJourney) {
   EXPECT_EQ(got.tape.fingerprints.at({4, 1}).norm, INFINITY);
 }
 
+TEST(Store, EveryFieldOfAPlanSurvivesItsJourney) {
+  const RunPlan sent{.role = Role::Bare,
+                     .purpose = "é",
+                     .last_step = 1,
+                     .keep = {{"w", Kind::SurvivingGrad}},
+                     .keep_step = 2,
+                     .limits = {3, 4, 5},
+                     .note_layers = true,
+                     .tape_captures = true,
+                     .tape_from = 0,
+                     .stage = Stage::None,
+                     .jitter = Jitter{6, ~0ULL, 7},
+                     .capturing_steps = std::set<int>{},
+                     .without_dropout = true};
+  // A new field stops this from compiling.
+  const auto fields = [](const RunPlan& plan) {
+    const auto& [role, purpose, last_step, keep, keep_step, limits, note_layers, tape_captures,
+                 tape_from, stage, jitter, capturing_steps, without_dropout] = plan;
+    const auto [number, seed, first_step] = jitter.value_or(Jitter{-1});
+    return std::tuple(role, purpose, last_step, keep, keep_step, limits.records, limits.value_bytes,
+                      limits.value_replays, note_layers, tape_captures, tape_from, stage, number,
+                      seed, first_step, capturing_steps, without_dropout);
+  };
+  for (const RunPlan& plan : {sent, RunPlan{}}) {
+    EXPECT_TRUE(fields(unpack_plan(pack(plan))) == fields(plan)) << plan.purpose;
+  }
+}
+
+TEST(Store, WhatRanInTheComparedStepsSurvivesItsJourney) {
+  const Facts sent{.asked_role = true,
+                   .functions = {{"step", {1, 2, 3, "first"}}},
+                   .captures = true,
+                   .replay_steps = {4, 5},
+                   .dropouts_left_out = {0.25},
+                   .batch_norms = {"bn"},
+                   .dropouts = {0.1, 0.5},
+                   .draws = true,
+                   .compilation = {.graphs = 7, .graphs_run = 6, .backends = {"inductor", "own"}}};
+  const Facts got = unpack_trace(pack(Trace{sent})).facts;
+  EXPECT_TRUE(got.asked_role);
+  EXPECT_TRUE(got.captures);
+  EXPECT_TRUE(got.draws);
+  const auto& [compared, replays, other_replays, first_name] = got.functions.at("step");
+  EXPECT_EQ((std::vector{compared, replays, other_replays}), (std::vector{1, 2, 3}));
+  EXPECT_EQ(first_name, "first");
+  EXPECT_EQ(got.replay_steps, sent.replay_steps);
+  EXPECT_EQ(got.dropouts_left_out, sent.dropouts_left_out);
+  EXPECT_EQ(got.batch_norms, sent.batch_norms);
+  EXPECT_EQ(got.dropouts, sent.dropouts);
+  EXPECT_EQ(got.compilation.graphs_run, 6);
+  EXPECT_EQ(got.compilation.backends, sent.compilation.backends);
+}
+
 TEST(Store, NoChangedByteAndNoCutGoesUnnoticed) {
   const Trace trace = sample();
   const std::string bytes = store::encode_step(trace.steps[0], trace);
@@ -91,6 +144,11 @@ TEST(Store, AConfigReadsBackAsItWasWritten) {
   EXPECT_EQ(again.probes.at(0).globs.at(0).text, "é\"\\");
   EXPECT_EQ(select(again, {"null", Kind::Grad}).value_or(Tolerance{}).relative, 1e-30);
   EXPECT_TRUE(allows(again, Cause::Nonfinite, "x"));
+  EXPECT_EQ(again.checks, std::set{Check::Accumulation});
+
+  config.checks = {Check::Parity, Check::Accumulation};
+  read_settings(write_config(config), "test", again);
+  EXPECT_EQ(again.checks, config.checks);
 }
 
 }  // namespace
