@@ -1,17 +1,54 @@
-// An audit: decides which runs it needs, and what they show.
+// An audit: the runs that its checks share, and what they have filed.
 #pragma once
 
+#include <optional>
+
+#include "checks/explain/explainer.h"
 #include "checks/report/report.h"
 #include "checks/runs/baseline.h"
-#include "checks/runs/runs.h"
 #include "src/config/config.h"
 
 namespace gradaudit {
 
-// Throws a ConfigError if a pattern matches nothing, and whatever `runner` throws.
-Report audit(const Config& config, const Runner& runner, Runs::Tapes tapes = Runs::Tapes::Possible);
+class Audit {
+ public:
+  // It borrows the config.
+  Audit(const Config& settings, Runner runner, Loops known)
+      : config(settings), loops(known), runs(std::move(runner)) {}
+  Audit(const Audit&) = delete;
+  Audit& operator=(const Audit&) = delete;
+  ~Audit() = default;
 
-// The second half of an audit, once the runs have been compared.
-Report conclude(const Config& config, Runs& runs, Parity& parity);
+  // Run and compared on first use. Throws a ConfigError if a pattern matches nothing.
+  const Baseline& baseline();
+  Explainer& explainer();
+
+  // The first that rounding does not explain. The first call may take noise runs, and then ends the
+  // life of all roots and outcomes from before it.
+  std::optional<Root> first_difference();
+
+  // A finding of this rank.
+  void file(Finding finding);
+
+  const Config& config;
+  const Loops loops;
+  Runs runs;
+  Casebook casebook;
+
+ private:
+  std::unique_ptr<Baseline> baseline_;
+  std::unique_ptr<Explainer> explainer_;
+  bool knows_rounding_ = false;
+  std::optional<Root> first_difference_;
+};
+
+// Those that the config picks. Passes on whatever the runner throws.
+void run_checks(Audit& audit);
+
+// Takes all that has been filed.
+Report conclude(Audit& audit);
+
+// Both of the above.
+Report audit(const Config& config, Runner runner, Loops loops = {});
 
 }  // namespace gradaudit

@@ -4,11 +4,47 @@
 #include <limits>
 
 #include "checks/audit.h"
-#include "checks/ranks.h"
+#include "checks/report/ballots.h"
+#include "checks/runs/lockstep.h"
+#include "checks/runs/stored.h"
 #include "src/text.h"
 
 namespace gradaudit {
 namespace {
+
+// What the two recordings say differently of where they come from.
+std::optional<Finding> provenance_note(const Recording& reference, const Recording& candidate) {
+  const Json one = Json::parse(reference.provenance);
+  const Json other = Json::parse(candidate.provenance);
+  std::vector<std::string> changes;
+  if (reference.config.seed != candidate.config.seed) {
+    changes.push_back(concat("seed (", reference.config.seed, ", ", candidate.config.seed, ")"));
+  }
+  for (const char* key : {"torch", "cuda", "device", "commit"}) {
+    const auto text = [key](const Json& json) {
+      return json.contains(key) && json[key].is_string() ? json[key].get<std::string>() : "none";
+    };
+    if (text(one) != text(other))
+      changes.push_back(concat(key, " (", text(one), ", ", text(other), ")"));
+  }
+  if (changes.empty()) return std::nullopt;
+  return Finding{.message = "the recordings differ in " + join(changes, ", ")};
+}
+
+void file_limits(Audit& audit, bool has_noise) {
+  const Baseline& baseline = audit.baseline();
+  if (std::ranges::any_of(baseline.probed.comparison.outcomes, &Outcome::needs_values)) {
+    audit.casebook.gaps.emplace_back(
+        "single elements: traces hold no values, so tolerances were judged by L2 errors");
+  }
+  const Finding* first = first_fault(audit.config, audit.casebook);
+  if (!has_noise && first != nullptr && first->relative_error && !first->different_inputs &&
+      may_be_rounding(audit.config, baseline)) {
+    audit.casebook.notes.push_back({.message =
+                                        "the reference has no noise runs, so any changed bit "
+                                        "fails; record it with --noise, or set a tolerance"});
+  }
+}
 
 class Differ {
  public:
@@ -22,42 +58,32 @@ class Differ {
   }
 
   [[nodiscard]] Report compare_rank(int rank) const {
-    auto reference = std::make_shared<Trace>(read(reference_, rank));
-    auto candidate = std::make_shared<Trace>(read(candidate_, rank));
-    reference->ranks = reference_ranks_;
-    candidate->ranks = candidate_ranks_;
-    std::vector<Obstacle> obstacles;
-    std::vector<std::string>& gaps = candidate->facts.limits;
-    account_for_end(reference_, *reference, *candidate, gaps, obstacles);
-    account_for_end(candidate_, *candidate, *reference, gaps, obstacles);
-    keep_common_steps(*reference, *candidate);
+    Trace reference = read(reference_, rank);
+    Trace candidate = read(candidate_, rank);
+    reference.ranks = reference_ranks_;
+    candidate.ranks = candidate_ranks_;
+    Casebook ends;
+    account_for_end(reference_, reference, candidate, ends);
+    account_for_end(candidate_, candidate, reference, ends);
+    keep_common_steps(reference, candidate);
+    candidate.facts.backend = "eager";  // Nothing need have been captured.
 
-    Facts& facts = candidate->facts;
-    facts.backend = "eager";  // Nothing need have been captured.
-    facts.has_other_reference = true;
-    facts.compiles_same_loop = false;
-    auto bare = std::make_shared<Trace>();
-    bare->facts = facts;
-    Parity parity = compare_runs(config_, reference, candidate, bare);
     const int noise_runs = reference_.noise_runs(rank);
-    const auto add_stored_noise = [&](Noise& noise) {
-      for (int run = 1; run <= noise_runs; ++run) {
-        Trace jittered = read(reference_, rank, run);
-        if (reference->start.empty()) jittered.start.clear();
-        noise.add(*reference, jittered);
-      }
+    const auto noise = [&, has_start = !reference.start.empty()](int number) {
+      if (number >= noise_runs) return std::optional<Trace>();
+      Trace jittered = read(reference_, rank, number + 1);
+      if (!has_start) jittered.start.clear();
+      return std::optional(std::move(jittered));
     };
-    if (noise_runs > 0) parity.add_stored_noise = add_stored_noise;
-    Runs runs;
-    Report report = conclude(config_, runs, parity);
+    Audit audit(config_, stored_runs(std::move(reference), std::move(candidate), noise),
+                {.has_other_reference = true, .is_script = true});
+    audit.casebook = std::move(ends);
+    run_checks(audit);
+    file_limits(audit, noise_runs > 0);
+    if (auto note = provenance_note(reference_, candidate_)) audit.casebook.notes.push_back(*note);
+    Report report = conclude(audit);
     report.title = concat(reference_.path.string(), " vs ", candidate_.path.string());
     report.backend = "diff";
-    add_limits(parity, rank, report);
-    if (report.verdict != Verdict::Fail && !obstacles.empty()) {
-      report.verdict = Verdict::Inconclusive;
-      report.summary = "a recording ended early";
-      report.obstacles = std::move(obstacles);
-    }
     return report;
   }
 
@@ -100,34 +126,23 @@ class Differ {
   }
 
   void account_for_end(const Recording& recording, Trace& trace, const Trace& other,
-                       std::vector<std::string>& gaps, std::vector<Obstacle>& obstacles) const {
+                       Casebook& casebook) const {
     const std::string name = recording.path.string();
     Facts& facts = trace.facts;
     const bool blames_capture = &recording == &candidate_ && !other.facts.failure &&
                                 (!facts.replays.empty() || facts.compilation.graphs > 0);
     if (facts.failure && !blames_capture) {
-      obstacles.push_back({concat("in ", name, ", ", facts.failure->message),
-                           "mend the script, and record it again"});
+      casebook.obstacles.push_back({concat("in ", name, ", ", facts.failure->message),
+                                    "mend the script, and record it again",
+                                    Obstacle::Sort::Recording});
       facts.failure.reset();
       facts.stopped = true;
     } else if (trace.is_cut_off && trace.steps.empty()) {
-      obstacles.push_back({name + " was cut off before a step ended", "record it again"});
+      casebook.obstacles.push_back({name + " was cut off before a step ended", "record it again",
+                                    Obstacle::Sort::Recording});
     } else if (trace.is_cut_off || (facts.stopped && end_of(trace) < end_of(other))) {
-      gaps.push_back(concat("steps from ", end_of(trace), " on, where ", name,
-                            trace.is_cut_off ? " was cut off" : " ends"));
-    }
-  }
-
-  void add_limits(const Parity& parity, int rank, Report& report) const {
-    if (std::ranges::any_of(parity.probed.comparison.outcomes, &Outcome::needs_values)) {
-      report.coverage.not_checked.emplace_back(
-          "single elements: traces hold no values, so tolerances were judged by L2 errors");
-    }
-    if (!report.findings.empty() && report.findings[0].evidence.contains("relative_error") &&
-        !report.findings[0].evidence.contains("different_inputs") &&
-        may_be_rounding(config_, parity) && reference_.noise_runs(rank) == 0) {
-      report.notes.push_back({.message = "the reference has no noise runs, so any changed bit "
-                                         "fails; record it with --noise, or set a tolerance"});
+      casebook.gaps.push_back(concat("steps from ", end_of(trace), " on, where ", name,
+                                     trace.is_cut_off ? " was cut off" : " ends"));
     }
   }
 
@@ -139,25 +154,6 @@ class Differ {
   std::vector<Trace> reference_ranks_;
   std::vector<Trace> candidate_ranks_;
 };
-
-// What the two recordings say differently of where they come from.
-std::optional<Finding> provenance_note(const Recording& reference, const Recording& candidate) {
-  const Json one = Json::parse(reference.provenance);
-  const Json other = Json::parse(candidate.provenance);
-  std::vector<std::string> changes;
-  if (reference.config.seed != candidate.config.seed) {
-    changes.push_back(concat("seed (", reference.config.seed, ", ", candidate.config.seed, ")"));
-  }
-  for (const char* key : {"torch", "cuda", "device", "commit"}) {
-    const auto text = [key](const Json& json) {
-      return json.contains(key) && json[key].is_string() ? json[key].get<std::string>() : "none";
-    };
-    if (text(one) != text(other))
-      changes.push_back(concat(key, " (", text(one), ", ", text(other), ")"));
-  }
-  if (changes.empty()) return std::nullopt;
-  return Finding{.message = "the recordings differ in " + join(changes, ", ")};
-}
 
 }  // namespace
 
@@ -177,7 +173,6 @@ Report diff(const Config& config, const Recording& reference, const Recording& c
   }
   Report& report = reports[elect(ballots)];
   if (reference.ranks > 1) speak_for_all(report, ballots);
-  if (auto note = provenance_note(reference, candidate)) report.notes.push_back(*note);
   return std::move(report);
 }
 

@@ -3,7 +3,11 @@
 
 #include <memory>
 
-#include "hooks/recorder.h"
+#include "src/recorders/recorder.h"
+
+namespace at {
+class Tensor;
+}
 
 namespace gradaudit {
 

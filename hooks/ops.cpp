@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "hooks/grad_hook.h"
+#include "hooks/reading.h"
 #include "hooks/tensors.h"
 
 namespace gradaudit {
@@ -21,7 +22,7 @@ void observe_kernel(const at::Tensor& tensor, std::string_view name, std::int64_
   const Site site{std::string(name), static_cast<Kind>(kind)};
   const auto recorder = find_recorder(id);
   if (recorder && !why_unreadable(tensor) && recorder->selects(site)) {
-    recorder->record(tensor, site, unless ? &*unless : nullptr);
+    read_into(*recorder, tensor, site, unless ? &*unless : nullptr);
   }
 }
 
@@ -66,7 +67,7 @@ void send(const at::Tensor& tensor, const Site& site, Recorder& recorder, Record
   static const auto op = find_op<decltype(observe_kernel)>("gradaudit::observe");
   if (!recorder.selects(site) || !is_readable(tensor, site, recorder)) return;
   if (!needs_dispatcher(tensor)) {
-    recorder.record(tensor, site, unless, before_reading);
+    read_into(recorder, tensor, site, unless, before_reading);
   } else {
     if (before_reading) before_reading();
     op.call(tensor, site.name, static_cast<std::int64_t>(site.kind), id,

@@ -12,7 +12,11 @@
 #include <string>
 #include <utility>
 
-#include "hooks/recorder.h"
+#include "src/recorders/recorder.h"
+
+namespace at {
+class Tensor;
+}
 
 namespace gradaudit {
 

@@ -8,8 +8,8 @@
 #include <unordered_map>
 
 #include "hooks/call.h"
-#include "hooks/probe.h"
 #include "hooks/storages.h"
+#include "src/recorders/probe.h"
 #include "src/tape.h"
 
 namespace gradaudit {

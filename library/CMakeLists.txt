@@ -1,7 +1,7 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-add_library(gradaudit SHARED audit.cpp dropout.cpp execution.cpp noise.cpp)
+add_library(gradaudit SHARED audit.cpp draws.cpp execution.cpp noise.cpp)
 target_include_directories(gradaudit PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

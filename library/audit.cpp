@@ -28,7 +28,7 @@ at::Device choose_device(const Located& setting) {
 std::string choose_backend(const Config& config, at::Device device) {
   const std::string& backend = config.backend.text;
   if (device.is_cuda() && (backend == "auto" || backend == "cuda_graph")) return "cuda_graph";
-  if (backend == "eager" || (backend == "auto" && config.check == Config::Check::Accumulation)) {
+  if (backend == "eager" || (backend == "auto" && !config.has(Check::Parity))) {
     return "eager";
   }
   throw ConfigError(concat(config.backend.where.empty() ? "backend" : config.backend.where,
@@ -44,16 +44,16 @@ Report audit_loops(const Loop& train, const std::filesystem::path& path, const L
     throw ConfigError(config.grad_attribute.where + ": in C++, gradients are in grad()");
   }
   const at::Device device = choose_device(config.device);
-  const Facts known{.backend = choose_backend(config, device),
-                    .device = device.str(),
-                    .has_other_reference = reference != nullptr};
-  const auto run = [&](const RunPlan& plan) {
+  const Facts known{.backend = choose_backend(config, device), .device = device.str()};
+  const auto run = [&](const RunPlan& plan) -> std::optional<Trace> {
+    // These need Python's dispatch modes and patches.
+    if (plan.tape_from || plan.capturing_steps || plan.without_dropout) return std::nullopt;
     Trace trace =
         execute(plan.role == Role::Reference && reference ? reference : train, config, plan, known);
     if (device.is_cuda()) cuda::free_retired();
     return trace;
   };
-  return audit(config, run, Runs::Tapes::Impossible);  // Op tapes need Python.
+  return audit(config, run, {.has_other_reference = reference != nullptr});
 }
 
 }  // namespace

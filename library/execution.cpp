@@ -9,10 +9,10 @@
 
 #include "hooks/leaf_hook.h"
 #include "hooks/ops.h"
-#include "hooks/tracer.h"
 #include "library/cuda_graph.h"
-#include "library/dropout.h"
+#include "library/draws.h"
 #include "library/noise.h"
+#include "src/recorders/tracer.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -91,6 +91,7 @@ at::Device Run::device() const {
 }
 
 bool Run::is_reference() const {
+  state_->facts.asked_role = true;
   return state_->plan.role == Role::Reference;
 }
 
@@ -114,17 +115,25 @@ at::Tensor Run::probe(const at::Tensor& tensor, const std::string& name) {
 }
 
 std::function<void()> Run::capture(std::function<void()> function) {
-  if (is_reference() || state_->facts.backend != "cuda_graph") return function;
+  if (state_->plan.role == Role::Reference || state_->facts.backend != "cuda_graph")
+    return function;
   state_->facts.captures = true;
-  const auto on_replay = [state = state_, graph = std::optional<std::size_t>()]() mutable {
+  auto& functions = state_->facts.functions;
+  Calls& calls = functions[concat("captured function ", functions.size() + 1)];
+  const auto on_replay = [state = state_, &calls, graph = std::optional<std::size_t>()]() mutable {
     std::vector<int>& replays = state->facts.replays;
     if (!graph) {
       graph = replays.size();
       replays.push_back(0);
     }
     replays[*graph] += state->is_compared() ? 1 : 0;
+    ++(state->is_compared() ? calls.replays : calls.other_replays);
   };
-  return graphed(std::move(function), state_->config.warmup, device().index(), on_replay);
+  return [state = state_, &calls,
+          call = graphed(std::move(function), state_->config.warmup, device().index(), on_replay)] {
+    calls.compared += state->is_compared() ? 1 : 0;
+    call();
+  };
 }
 
 void Run::step(const std::function<void()>& iteration) {
@@ -142,7 +151,11 @@ void Run::step(const std::function<void()>& iteration) {
   }
   {
     const Jittering jittering(state.plan.jitter, index);
+    std::optional<DrawSearch> search;
+    if (state.plan.note_layers && state.is_compared())
+      search.emplace(device().is_cuda() ? device().index() : kHost);
     iteration();
+    state.facts.draws |= search && search->found();
   }
   state.tracer->catch_up();
   state.wait_for_device();
@@ -174,8 +187,6 @@ Trace execute(const Loop& loop, const Config& config, const RunPlan& plan, const
 
   Run::State state{config, plan, known};
   try {
-    std::optional<DropoutSearch> search;
-    if (plan.variant.without_dropout) search.emplace(state.facts.dropouts_left_out);
     Run run(state);
     loop(run);
   } catch (const StopLoop&) {

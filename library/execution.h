@@ -8,7 +8,7 @@
 
 namespace gradaudit {
 
-// `known` has the backend, the device, and whether the reference is another loop.
+// `known` has the backend and the device.
 Trace execute(const Loop& loop, const Config& config, const RunPlan& plan, const Facts& known);
 
 }  // namespace gradaudit

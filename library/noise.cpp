@@ -54,11 +54,11 @@ void run_and_jitter(const c10::OperatorHandle& op, c10::Stack* stack) {
 Jittering::Jittering(const std::optional<Jitter>& jitter, int step)
     : active_(jitter && step >= jitter->first_step) {
   if (!jitter || !active_) return;
-  current.step_seed = c10::get_hash(jitter->seed, step);
+  current.step_seed = c10::get_hash(jitter->seed(), step);
   current.calls = 0;
   // An op may have been registered anew since.
   current.signatures.withLock([](auto& known) { known.clear(); });
-  current.mirrored = jitter->mirrored;
+  current.mirrored = jitter->mirrored();
   c10::impl::tls_set_dispatch_key_included(kKey, true);
 }
 

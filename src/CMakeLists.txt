@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp config/*.cpp cpu/*.cpp store/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp config/*.cpp cpu/*.cpp recorders/*.cpp store/*.cpp)
 add_library(gradaudit_core STATIC ${sources})
 target_include_directories(gradaudit_core PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(gradaudit_core PRIVATE gradaudit_yaml nlohmann_json::nlohmann_json)

@@ -8,8 +8,8 @@ namespace gradaudit {
 Log::Log(LogLimits limits, cpu::ParallelFor parallel_for)
     : limits_(limits), parallel_for_(std::move(parallel_for)) {}
 
-Label Log::label(const Observation& observation) {
-  const Origin& origin = observation.origin;
+Label Log::label(const ProbeCall& call) {
+  const Origin& origin = call.origin;
   Counts* counts = &eager_;
   if (origin.in_graph()) {
     const auto [found, added] = graphs_.try_emplace({origin.capture, origin.tape});
@@ -17,55 +17,55 @@ Label Log::label(const Observation& observation) {
     if (added) counts->graph = static_cast<int>(graphs_.size());
     if (counts->replay != origin.replay) *counts = {counts->graph, origin.replay, 0, {}};
   }
-  const View& view = observation.view;
-  return {.site = observation.site,
+  const View& view = call.view;
+  return {.site = call.site,
           .dtype = view.dtype,
           .shape = Shape(view.shape.begin(), view.shape.end()),
-          .device = observation.device,
-          .requires_grad = observation.requires_grad,
+          .device = call.device,
+          .requires_grad = call.requires_grad,
           .graph = counts->graph,
           .replay = counts->replay,
           .order = counts->order++,
-          .invocation = counts->invocations[observation.site.name]++};
+          .invocation = counts->invocations[call.site.name]++};
 }
 
-void Log::append(const Observation& observation) {
-  if (observation.device != kHost) {
-    append_on_device(observation);
+void Log::append(const ProbeCall& call) {
+  if (call.device != kHost) {
+    append_on_device(call);
     return;
   }
-  if (observation.unless != nullptr && *observation.unless != 0) return;
+  if (call.unless != nullptr && *call.unless != 0) return;
   Record record;
-  record.fingerprint = cpu::fingerprint(observation.view, parallel_for_);
-  if (observation.keep_values) {
-    record.values = std::make_shared<std::vector<std::byte>>(cpu::copy_values(observation.view));
+  record.fingerprint = cpu::fingerprint(call.view, parallel_for_);
+  if (call.keep_values) {
+    record.values = std::make_shared<std::vector<std::byte>>(cpu::copy_values(call.view));
   }
   const std::scoped_lock lock(guard_);
-  static_cast<Label&>(record) = label(observation);
-  unread_.emplace_back(Place{.ticket = ++tickets_}, std::move(record));
+  static_cast<Label&>(record) = label(call);
+  unread_.emplace_back(Position{.ticket = ++tickets_}, std::move(record));
 }
 
-void Log::append_on_device(const Observation& observation) {
-  const View& view = observation.view;
+void Log::append_on_device(const ProbeCall& call) {
+  const View& view = call.view;
   const std::scoped_lock lock(guard_);
-  auto log = devices_.find(observation.device);
+  auto log = devices_.find(call.device);
   if (log == devices_.end()) {
-    auto opened = cuda::open_log(observation.device, limits_.records);
-    log = devices_.emplace(observation.device, std::move(opened)).first;
+    auto opened = cuda::open_log(call.device, limits_.records);
+    log = devices_.emplace(call.device, std::move(opened)).first;
   }
-  cuda::Request request{.site = &observation.site,
+  cuda::Request request{.site = &call.site,
                         .ticket = ++tickets_,
-                        .stream = observation.stream,
-                        .unless = observation.unless,
-                        .may_wait = observation.may_wait};
-  if (observation.keep_values) {
+                        .stream = call.stream,
+                        .unless = call.unless,
+                        .may_wait = call.may_wait};
+  if (call.keep_values) {
     const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;
     const std::size_t fitting = limits_.value_bytes / std::max<std::size_t>(bytes, 1);
     request.value_slots = std::min(std::max(fitting, limits_.value_replays), limits_.records);
   }
   Pending& pending = pending_[log->second->append(view, request)];
-  pending.labels.emplace_back(request.ticket, label(observation));
-  pending.captured = observation.origin.capture != 0;
+  pending.labels.emplace_back(request.ticket, label(call));
+  pending.captured = call.origin.capture != 0;
 }
 
 void Log::flush() {
@@ -75,17 +75,17 @@ void Log::flush() {
 
 void Log::place(const std::vector<cuda::Entry>& entries, std::vector<Placed>& placed) {
   std::uint64_t last_eager = 0;
-  std::map<std::pair<int, int>, Place> replays;
+  std::map<std::pair<int, int>, Position> replays;
   placed.reserve(placed.size() + 2 * entries.size());
   for (const cuda::Entry& entry : entries) {
     const auto pending = pending_.find(entry.ticket);
     auto& [labels, captured] = pending->second;
     for (auto& [ticket, label] : labels) {
       Record record{captured ? Label(label) : std::move(label), entry.fingerprint, entry.values};
-      Place place{.ticket = ticket};
+      Position place{.ticket = ticket};
       if (captured) {
         record.replay = static_cast<int>(entry.launch);
-        const Place start{last_eager, placed.size() + 1};
+        const Position start{last_eager, placed.size() + 1};
         place = replays.try_emplace({record.graph, record.replay}, start).first->second;
         place.order = record.order;
       } else {

@@ -35,7 +35,7 @@ struct Origin {
   [[nodiscard]] bool in_graph() const { return capture != 0 || tape != 0; }
 };
 
-struct Observation {
+struct ProbeCall {
   Site site;
   View view;
   int device = kHost;
@@ -58,7 +58,7 @@ class Log {
   explicit Log(LogLimits limits = {}, cpu::ParallelFor parallel_for = nullptr);
 
   // Reads a host tensor at once. For a CUDA tensor it only enqueues.
-  void append(const Observation& observation);
+  void append(const ProbeCall& call);
 
   // Enqueues the appends that were allowed to wait.
   void flush();
@@ -86,12 +86,12 @@ class Log {
 
   // Records are sorted by it. An eager record stands at its ticket; a replay stands behind the
   // last eager record that ran before it.
-  struct Place {
+  struct Position {
     std::uint64_t ticket = 0;
     std::uint64_t replay_start = 0;
     int order = 0;
 
-    auto operator<=>(const Place&) const = default;
+    auto operator<=>(const Position&) const = default;
   };
 
   struct Pending {
@@ -100,7 +100,7 @@ class Log {
     bool captured = false;  // Then every replay uses it again.
   };
 
-  using Placed = std::pair<Place, Record>;
+  using Placed = std::pair<Position, Record>;
 
   struct Cut {
     std::vector<Placed> placed;  // At first, the host's records.
@@ -109,8 +109,8 @@ class Log {
 
   Cut make_cut(const StreamOf& stream_of);
   Reading take(Cut cut, const StreamOf& stream_of);
-  Label label(const Observation& observation);
-  void append_on_device(const Observation& observation);
+  Label label(const ProbeCall& call);
+  void append_on_device(const ProbeCall& call);
   void place(const std::vector<cuda::Entry>& entries, std::vector<Placed>& placed);
 
   const LogLimits limits_;

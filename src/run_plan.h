@@ -18,45 +18,51 @@ enum class Role : std::uint8_t {
 };
 
 // How far compiled code goes through torch.compile.
-enum class Stage : std::uint8_t { None, Dynamo, AotAutograd, Inductor, AsWritten };
+enum class Stage : std::uint8_t { None, Dynamo, AotAutograd, Inductor };
 
 // Results of ops are moved by a few ulps, as other rounding would move them.
 struct Jitter {
-  std::uint64_t seed = 0;
-  bool mirrored = false;
+  int number = 0;  // Of the noise run, from 0. The second of each pair mirrors the first.
+  std::uint64_t audit_seed = 0;
   int first_step = 0;
+
+  [[nodiscard]] std::uint64_t seed() const { return audit_seed + number / 2; }
+  [[nodiscard]] bool mirrored() const { return number % 2 == 1; }
 };
 
 // Before a fault stands, this many pairs of noise runs must have reached its step.
 inline constexpr int kNoisePairs = 4;
 
-// Noise runs count from 0, and the second of each pair mirrors the first.
-inline Jitter jitter_of_run(std::uint64_t number, std::uint64_t seed, int first_step) {
-  return {seed + number / 2, number % 2 == 1, first_step};
-}
-
-// How a reference run departs from the plain loop.
-struct Variant {
-  // Code that asks is told that it is being captured, where the candidate replayed: in those calls
-  // of captured functions, or for a loop that captures by itself, in these steps.
-  std::set<int> capturing_steps;
-  bool without_dropout = false;
-};
-
+// It says all that a run does. It holds no tensor, since ranks run each other's plans.
 struct RunPlan {
   Role role = Role::Reference;
   std::string purpose;           // For the progress display.
   std::optional<int> last_step;  // Stop after it, even if the config goes on.
+
+  // What is recorded.
   std::set<Site> keep;           // Sites whose values are wanted,
   std::optional<int> keep_step;  // at this step alone, if one is given.
   LogLimits limits;
-  std::optional<Jitter> jitter;
-  Variant variant;
-  Stage stage = Stage::AsWritten;
+  bool note_layers = false;    // Gather the facts that tell why a batch cannot be split.
   bool tape_captures = false;  // Record the ops of captures.
   // Record all ops too, with the fingerprints of their tensors, from the end of the step before
   // this one.
   std::optional<int> tape_from;
+
+  // Interventions: how the run departs from the loop as written. Python has a context manager for
+  // each.
+  std::optional<Stage> stage;
+  std::optional<Jitter> jitter;
+  // Code that asks is told that it is being captured, where the candidate replayed: in those calls
+  // of captured functions, or for a loop that captures by itself, in these steps.
+  std::optional<std::set<int>> capturing_steps;
+  bool without_dropout = false;
+
+  // Whether nothing of ours could make the loop raise. A reference is eager by definition.
+  [[nodiscard]] bool is_as_written() const {
+    return !tape_from && !jitter && !capturing_steps && !without_dropout &&
+           (!stage || role == Role::Reference);
+  }
 };
 
 }  // namespace gradaudit

@@ -4,11 +4,13 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "src/backend.h"
 #include "src/record.h"
 #include "src/source.h"
 #include "src/tape.h"
@@ -42,6 +44,16 @@ struct Compilation {
   int graphs = 0;
   int graph_breaks = 0;
   int skipped_cuda_graphs = 0;
+  int graphs_run = 0;              // Those of `graphs` that ran in a compared step or a capture,
+  std::set<std::string> backends;  // and who compiled them, such as "inductor".
+};
+
+// How a function from run.capture fared under a backend that makes graphs.
+struct Calls {
+  int compared = 0;        // In the compared steps,
+  int replays = 0;         // and how many of those its graph served.
+  int other_replays = 0;   // Outside them.
+  std::string first_name;  // If the same function was captured before: under which name.
 };
 
 // Nodes of the compiler's ATen graphs that lie next to a probe.
@@ -50,41 +62,43 @@ struct AtenNodes {
   std::optional<Source> source;
 };
 
-// What the code that ran the loop knows of the run, beside its records.
+// What the code that ran the loop knows of the run, beside its records. A fact counts what ran in
+// the compared steps, and not what merely exists. None speaks of another run.
 struct Facts {
-  std::string backend;  // The one that ran: never "auto".
+  std::string backend;  // What run.capture would use: never "auto".
   std::string device;
   int rank = 0;
   bool is_script = false;
-  bool stopped = false;  // Whether the config's steps ended the loop.
+  bool stopped = false;     // Whether the config's steps ended the loop.
+  bool asked_role = false;  // Whether the loop read run.is_reference.
   // Parameters that DDP or a DTensor replicates, each with the lowest rank that has the same copy.
   std::map<std::string, int> replicas;
-  bool hides_micro_batches = false;       // Whether FSDP kept some backward's gradients to itself.
-  bool watched = false;                   // Whether anything was watched or probed.
-  std::set<std::string> names;            // Of watched things, whether or not they were ever seen.
-  std::set<std::string> results;          // The names of captured functions.
-  std::set<std::string> optimized;        // Parameters that an optimizer owns.
-  std::vector<int> replays;               // Of each graph, within the compared steps.
-  bool captures = false;                  // Whether the loop called run.capture.
-  bool watched_late = false;              // Whether something was watched after a capture.
-  std::vector<std::string> limits;        // What the backend cannot see.
-  std::set<int> replay_steps;             // In which any graph was replayed.
-  bool asked_if_capturing = false;        // Whether captured code asked if it was being captured.
-  std::vector<double> dropouts;           // The rates of watched dropout layers.
-  std::vector<double> dropouts_left_out;  // In a run without dropout, the rate of each call.
-  bool has_other_reference = false;       // Whether the reference is another loop.
+  bool hides_micro_batches = false;        // Whether FSDP kept some backward's gradients to itself.
+  bool watched = false;                    // Whether anything was watched or probed.
+  std::set<std::string> names;             // Of watched things, whether or not they were ever seen.
+  std::set<std::string> results;           // The names of captured functions.
+  std::set<std::string> optimized;         // Parameters that an optimizer owns.
+  std::vector<int> replays;                // Of each graph.
+  std::map<std::string, Calls> functions;  // Without those that are only part of another's graph.
+  bool captures = false;                   // Whether the loop called run.capture.
+  bool watched_late = false;               // Whether something was watched after a capture.
+  std::vector<std::string> limits;         // What the backend cannot see.
+  std::set<int> replay_steps;              // In which any graph was replayed, compared or not.
+  bool asked_if_capturing = false;         // Whether captured code asked if it was being captured.
+  std::vector<double> dropouts_left_out;   // In a run without dropout, the rate of each call.
+  // These three are noted only if the plan says so.
   std::set<std::string> batch_norms;  // Watched modules that normalised by a batch's statistics.
+  std::vector<double> dropouts;       // The rates of watched dropout layers.
+  bool draws = false;  // Whether a default generator moved on between a step's calls of modules.
   Compilation compilation;
-  // Whether both runs are one loop under torch.compile, whose results should be alike in every way.
-  bool compiles_same_loop = false;
   // From a run up to AOTAutograd: the nodes that make each probed tensor, and that take it.
   std::map<Site, AtenNodes> nodes_before;
   std::map<Site, AtenNodes> nodes_after;
   std::optional<Failure> failure;
 
-  [[nodiscard]] bool has_compile_backend() const {
-    return backend == "compile" || backend == "reduce-overhead";
-  }
+  [[nodiscard]] Capture capture() const { return capture_of(backend); }
+
+  [[nodiscard]] int total_replays() const { return std::reduce(replays.begin(), replays.end()); }
 
   // The lowest rank with the same copy of a parameter, if it is replicated.
   [[nodiscard]] std::optional<int> leader_of(const std::string& name) const {

@@ -10,7 +10,7 @@ import torch
 import gradaudit
 from costs.timing import median_seconds
 from gradaudit._native import core
-from gradaudit._run.open_run import execute
+from gradaudit._runners.choice import answer
 from gradaudit._runners.setup import prepare
 
 SITES = 5000
@@ -47,14 +47,14 @@ def checking_seconds(steps: int, error: float) -> float:
     def run(plan: core.RunPlan) -> core.Trace:
         nonlocal running
         start = time.perf_counter()
-        trace = execute(setup, plan, lambda _purpose, _step: None)
+        trace = answer(setup, loops, plan)
         running += time.perf_counter() - start
         return trace
 
     with ExitStack() as stack:
-        setup = prepare(None, {"train": train, "backend": "eager", "device": "cpu"}, stack)
+        setup, loops = prepare(None, {"train": train, "backend": "eager", "device": "cpu"}, stack)
         start = time.perf_counter()
-        gradaudit.Report(core.audit(setup.config, run)).assert_ok()
+        gradaudit.Report(core.audit(setup.config, run, False, False)).assert_ok()
         return time.perf_counter() - start - running
 
 

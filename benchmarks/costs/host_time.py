@@ -14,8 +14,8 @@ import gradaudit
 from costs.audits import run_plainly
 from gpt import GPT
 from gradaudit._native import core
-from gradaudit._run.open_run import Execution
 from gradaudit._run.watching.watcher import Watcher
+from gradaudit._runners.local import LocalRunner
 from gradaudit._torch.internals import is_really_capturing
 from train_gpt import train_124m
 
@@ -76,7 +76,7 @@ def one_round() -> defaultdict[tuple[str, str], float]:
             for owner, name in calls:
                 stack.enter_context(clock.timing(owner, name, part))
         audited = iter(["reference", "probed", "bare"])
-        stack.enter_context(clock.timing(Execution, "run", REST, audited))
+        stack.enter_context(clock.timing(LocalRunner, "answer", REST, audited))
         gradaudit.audit(train_124m, backend="cuda_graph").assert_ok()
         for run in ("plain eager", "plain graph"):
             with clock.counting(REST, run):

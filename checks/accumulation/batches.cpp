@@ -4,36 +4,11 @@
 #include <cmath>
 #include <map>
 
+#include "checks/compare/pooling.h"
 #include "src/text.h"
 
 namespace gradaudit {
 namespace {
-
-// What all of a step's records of one site add up to, however the batch is split.
-struct Pooled {
-  double squares = 0;
-  double largest = 0;
-  std::int64_t elements = 0;
-  int records = 0;
-};
-
-std::map<Site, Pooled> pool(const Step& step) {
-  std::map<Site, Pooled> sites;
-  for (const Record& record : step.records) {
-    if (!is_forward(record.site.kind) || record.shape.empty()) continue;
-    Pooled& pooled = sites[record.site];
-    pooled.squares += record.fingerprint.norm * record.fingerprint.norm;
-    pooled.largest = std::max(pooled.largest, record.fingerprint.largest);
-    pooled.elements += element_count(record.shape);
-    ++pooled.records;
-  }
-  return sites;
-}
-
-// Whether the same elements came in more parts.
-bool is_in_parts(const Pooled& whole, const Pooled& parts) {
-  return whole.elements == parts.elements && whole.records < parts.records;
-}
 
 bool is_other_data(const Pooled& whole, const Pooled& parts, DType dtype) {
   const double slack = std::max(1e-5, 8 * info(dtype).eps);
@@ -42,7 +17,8 @@ bool is_other_data(const Pooled& whole, const Pooled& parts, DType dtype) {
 }
 
 // The first module that is given the same values in both runs, split or not, and returns others.
-std::optional<std::string> mixing_module(const Step& whole, const Step& split, const Facts& facts) {
+std::optional<std::string> mixing_module(const Config& config, const Step& whole, const Step& split,
+                                         const std::set<std::string>& batch_norms) {
   const std::map<Site, Pooled> wholes = pool(whole);
   const std::map<Site, Pooled> parts = pool(split);
   const double slack = std::max(1e-3, 8 * coarsest_eps(whole));
@@ -58,12 +34,16 @@ std::optional<std::string> mixing_module(const Step& whole, const Step& split, c
   for (const Record& record : whole.records) {
     std::string name(base_name(record.site));
     if (record.site.kind != Kind::Value) continue;
-    if (facts.batch_norms.contains(name) ||
+    if (batch_norms.contains(name) ||
         (gap({name, Kind::Input}) < slack / 8 && gap(record.site) > slack)) {
       return name;
     }
   }
-  return facts.batch_norms.empty() ? std::nullopt : std::optional(*facts.batch_norms.begin());
+  // One that has no records ran in this step only if the rules left it out.
+  const auto unprobed = std::ranges::find_if(batch_norms, [&config](const std::string& name) {
+    return !select(config, {name, Kind::Value});
+  });
+  return unprobed == batch_norms.end() ? std::nullopt : std::optional(*unprobed);
 }
 
 // How often a module gave an output that requires a gradient, and how often that got one.
@@ -96,6 +76,34 @@ std::optional<std::string> lost_backwards(const Step& whole, const Step& split) 
   return concat("a backward reached only ", got.backward, " of ", due, " outputs of ", name);
 }
 
+// The first record of the whole batch whose site the micro-batches reach too; null if there is
+// none.
+const Record* first_shared(const Step& whole, const std::map<Site, Pooled>& parts) {
+  const auto first = std::ranges::find_if(whole.records, [&parts](const Record& record) {
+    return !record.shape.empty() && parts.contains(record.site);
+  });
+  return first == whole.records.end() ? nullptr : &*first;
+}
+
+MaybeDiagnosis other_samples(const Step& whole, const Step& split) {
+  const std::map<Site, Pooled> parts = pool(split);
+  const Record* first = first_shared(whole, parts);
+  if (first == nullptr || first->site.kind != Kind::Input) return {};
+  if (!is_other_data(pool(whole).at(first->site), parts.at(first->site), first->dtype)) return {};
+  return Diagnosis{
+      .cause = Cause::WrongForward,
+      .message = "the two runs were fed different inputs: the micro-batches that reach " +
+                 first->site.name + " do not make up the whole batch",
+      .fix = "give both the same samples for each update",
+      .different_inputs = true};
+}
+
+// Whether the site is one of the module's own tensors, such as its running mean.
+bool belongs_to(const Site& site, const std::string& module) {
+  const std::size_t dot = site.name.rfind('.');
+  return module == (dot == std::string::npos ? "model" : site.name.substr(0, dot));
+}
+
 }  // namespace
 
 double coarsest_eps(const Step& step) {
@@ -106,58 +114,63 @@ double coarsest_eps(const Step& step) {
   return eps;
 }
 
-bool is_split(const Step& whole, const Step& split) {
-  const std::map<Site, Pooled> wholes = pool(whole);
-  return std::ranges::any_of(pool(split), [&wholes](const auto& parts) {
-    const auto same = wholes.find(parts.first);
-    return same != wholes.end() && is_in_parts(same->second, parts.second);
-  });
+bool gradients_agree(const Root& root) {
+  bool any = false;
+  for (const Outcome& outcome : root.side->comparison.outcomes) {
+    if (outcome.step != root.outcome->step || !is_gradient(outcome.site().kind)) continue;
+    if (outcome.faulty()) return false;
+    any = true;
+  }
+  return any;
 }
 
-void explain_by_batches(const Parity& parity, Finding& finding) {
-  if (!finding.step || finding.cause == Cause::StartState) return;
-  const Step* whole = parity.reference->find_step(*finding.step);
-  const Step* split = parity.probed.trace->find_step(*finding.step);
-  if (whole == nullptr || split == nullptr) return;
+MaybeDiagnosis lost_samples(const Baseline& baseline, int step) {
+  const Step* whole = baseline.reference->find_step(step);
+  const Step* split = baseline.probed.trace->find_step(step);
+  if (whole == nullptr || split == nullptr) return {};
   const std::map<Site, Pooled> parts = pool(*split);
-  const auto first = std::ranges::find_if(whole->records, [&parts](const Record& record) {
-    return !record.shape.empty() && parts.contains(record.site);
-  });
-  const auto rows = [&first](const Step& step) {
-    std::int64_t total = 0;
-    for (const Record& record : step.records)
-      total += record.site == first->site && !record.shape.empty() ? record.shape[0] : 0;
-    return total;
-  };
-  const auto ranks = std::ssize(parity.probed.trace->ranks);
-  // A reference may take the batches of all ranks whole.
-  if (first != whole->records.end() && rows(*split) < rows(*whole) &&
-      rows(*split) * ranks != rows(*whole)) {
-    finding.cause = Cause::MicroBatchLost;
-    finding.message = concat("the micro-batches bring ", rows(*split), " rows to ",
-                             first->site.name, ", and the whole batch ", rows(*whole));
-    finding.fix = "run every micro-batch of the batch, a short last one too";
-  } else if (first != whole->records.end() && first->site.kind == Kind::Input &&
-             is_other_data(pool(*whole).at(first->site), parts.at(first->site), first->dtype)) {
-    finding.cause = Cause::WrongForward;
-    finding.message = "the two runs were fed different inputs: the micro-batches that reach " +
-                      first->site.name + " do not make up the whole batch";
-    finding.fix = "give both the same samples for each update";
-    finding.evidence["different_inputs"] = true;
-  } else if (auto lost = lost_backwards(*whole, *split)) {
-    finding.cause = Cause::MicroBatchLost;
-    finding.message = std::move(*lost);
-    finding.fix = "call backward for every micro-batch, or on a sum of losses with none detached";
-  } else if (const auto module = mixing_module(*whole, *split, parity.probed.trace->facts)) {
-    finding.cause = Cause::BatchStatistics;
-    finding.site = Site{*module, Kind::Value};
-    finding.measure.clear();
-    finding.details.clear();
-    finding.evidence = Json::object();
-    finding.message = concat(
-        *module, " mixes the samples of a batch, so micro-batches do not add up to the whole");
-    finding.fix = "use GroupNorm or LayerNorm, put the layer in eval mode, or allow this cause";
+  if (const Record* first = first_shared(*whole, parts)) {
+    const std::int64_t due = pool(*whole).at(first->site).rows;
+    const std::int64_t rows = parts.at(first->site).rows;
+    // A reference may take the batches of all ranks whole.
+    if (rows < due && rows * std::ssize(baseline.probed.trace->ranks) != due) {
+      return Diagnosis{.cause = Cause::MicroBatchLost,
+                       .message = concat("the micro-batches bring ", rows, " rows to ",
+                                         first->site.name, ", and the whole batch ", due),
+                       .fix = "run every micro-batch of the batch, a short last one too"};
+    }
   }
+  std::optional<std::string> lost = lost_backwards(*whole, *split);
+  if (!lost) return {};
+  return Diagnosis{
+      .cause = Cause::MicroBatchLost,
+      .message = std::move(*lost),
+      .fix = "call backward for every micro-batch, or on a sum of losses with none detached"};
+}
+
+void explain_by_batches(const Config& config, const Baseline& baseline, const Root& root,
+                        Finding& finding) {
+  const Outcome& fault = *root.outcome;
+  const Step* whole = baseline.reference->find_step(fault.step);
+  const Step* split = baseline.probed.trace->find_step(fault.step);
+  if (fault.before_step || whole == nullptr || split == nullptr) return;
+  MaybeDiagnosis diagnosis = lost_samples(baseline, fault.step);
+  if (!diagnosis) diagnosis = other_samples(*whole, *split);
+  if (diagnosis) {
+    apply(*diagnosis, finding);
+    return;
+  }
+  // The reference is eager, so it sees every call.
+  const auto module = mixing_module(config, *whole, *split, baseline.reference->facts.batch_norms);
+  if (!module || (gradients_agree(root) && !belongs_to(fault.site(), *module))) return;
+  finding = {
+      .cause = Cause::BatchStatistics,
+      .step = finding.step,
+      .site = Site{*module, Kind::Value},
+      .summary = finding.summary,
+      .message = concat(
+          *module, " mixes the samples of a batch, so micro-batches do not add up to the whole"),
+      .fix = "use GroupNorm or LayerNorm, put the layer in eval mode, or allow this cause"};
 }
 
 }  // namespace gradaudit

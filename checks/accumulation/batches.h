@@ -1,7 +1,7 @@
 // What activations show of how a batch was split.
 #pragma once
 
-#include "checks/report/report.h"
+#include "checks/explain/diagnosis.h"
 #include "checks/runs/baseline.h"
 
 namespace gradaudit {
@@ -9,11 +9,16 @@ namespace gradaudit {
 // The eps of the narrowest type that a step computes in.
 double coarsest_eps(const Step& step);
 
-// Whether some module gets in several calls what it gets in fewer in `whole`.
-bool is_split(const Step& whole, const Step& split);
+// Whether final gradients were compared in that step, and all agree. Then no way of splitting the
+// batch explains what else differs there.
+bool gradients_agree(const Root& root);
 
-// For gradients that differ from the whole batch's at any weights: names samples that are missing
-// or other, or a layer that mixes them.
-void explain_by_batches(const Parity& parity, Finding& finding);
+// If some samples of the whole batch never reach the model or its backward.
+MaybeDiagnosis lost_samples(const Baseline& baseline, int step);
+
+// For what differs from the whole batch's at any weights: names samples that are missing or other,
+// or a layer that mixes them.
+void explain_by_batches(const Config& config, const Baseline& baseline, const Root& root,
+                        Finding& finding);
 
 }  // namespace gradaudit

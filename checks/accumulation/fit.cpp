@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "src/median.h"
+
 namespace gradaudit {
 namespace {
 
@@ -56,9 +58,7 @@ double median_noise(const std::vector<Block>& blocks) {
   std::vector<double> noises;
   noises.reserve(blocks.size());
   for (const Block& block : blocks) noises.push_back(block.noise);
-  const auto middle = noises.begin() + std::ssize(noises) / 2;
-  std::ranges::nth_element(noises, middle);
-  return *middle;
+  return median(std::move(noises));
 }
 
 // One round of weighted least squares, for the departure from the best multiple of `expected`.

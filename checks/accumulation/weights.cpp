@@ -5,6 +5,7 @@
 #include <iomanip>
 
 #include "checks/accumulation/fit.h"
+#include "src/median.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -16,12 +17,6 @@ constexpr double kSmallestFault = 1e-4;
 // With more than this unexplained, the micro-batches do not make up the batch at any weights.
 constexpr double kLargestResidual = 0.2;
 
-double median(std::vector<double> values) {
-  const auto middle = values.begin() + std::ssize(values) / 2;
-  std::ranges::nth_element(values, middle);
-  return *middle;
-}
-
 Equation equation_of(const Record* target, const Window& window) {
   Equation equation{target};
   for (const MicroBatch& batch : window.batches) equation.terms.push_back(batch.contribution);
@@ -29,7 +24,7 @@ Equation equation_of(const Record* target, const Window& window) {
 }
 
 // With as many decimals as it takes to show that it is not 1.
-std::string decimal(double weight) {
+std::string weight_text(double weight) {
   const double off = std::fabs(weight - 1);
   const int digits = off > 1e-5 && off < 0.1 ? (off < 0.01 ? 4 : 3) : 2;
   return concat(std::fixed, std::setprecision(digits), std::fabs(weight) < 0.005 ? 0.0 : weight);
@@ -43,7 +38,7 @@ void add_equation(const std::string& name, const Fit& fit, std::size_t count, Fi
     finding.evidence["weight_errors"].push_back(number(fit.errors[i]));
     finding.evidence["ambiguous"].push_back(static_cast<bool>(fit.ambiguous[i]));
     if (i < kTermsShown - 1 || i + 1 == count) {
-      terms.push_back(concat(decimal(fit.weights[i]), fit.ambiguous[i] ? " (ambiguous)" : "",
+      terms.push_back(concat(weight_text(fit.weights[i]), fit.ambiguous[i] ? " (ambiguous)" : "",
                              " x micro-batch ", i));
     } else if (i == kTermsShown - 1) {
       terms.emplace_back("...");
@@ -51,7 +46,7 @@ void add_equation(const std::string& name, const Fit& fit, std::size_t count, Fi
   }
   if (fit.weights.size() > count) {
     finding.evidence["previous_weight"] = number(fit.weights.back());
-    terms.push_back(decimal(fit.weights.back()) + " x the previous step's gradient");
+    terms.push_back(weight_text(fit.weights.back()) + " x the previous step's gradient");
   }
   finding.details.push_back(
       {"sum", concat(name, ".grad = ", join(terms, " + "), "; each micro-batch should have 1")});
@@ -59,25 +54,22 @@ void add_equation(const std::string& name, const Fit& fit, std::size_t count, Fi
 
 void name_break(const MicroBatch& batch, int index, Finding& finding) {
   const bool in_graph = batch.sum->graph != 0;
+  finding.cause = cause_of(batch.link);
   if (batch.link == Link::Doubles) {
-    finding.cause = Cause::OverwrittenBuffer;
     finding.message = concat(".grad is the very memory that micro-batch ", index,
                              "'s backward writes, as a graph's is, so that is added to itself");
     finding.fix =
         "give each parameter a .grad of its own before the first backward, as with p.grad = "
         "torch.zeros_like(p), and clear it with zero_grad(set_to_none=False)";
   } else if (batch.link == Link::CarriesOver) {
-    finding.cause = Cause::GradNotZeroed;
     finding.message = "an earlier gradient is still in .grad at the first micro-batch";
     finding.fix = "call zero_grad once for each update, before its first micro-batch";
   } else if (batch.link == Link::Replaces) {
-    finding.cause = Cause::MicroBatchLost;
     finding.message = concat("micro-batch ", index, " replaces what earlier ones added to .grad");
     finding.fix = in_graph ? "capture with .grad present, so that the graph adds to it, and clear "
                              "it outside with zero_grad(set_to_none=False)"
                            : "clear or assign .grad only before the first micro-batch";
   } else {
-    finding.cause = Cause::GradModified;
     finding.message = concat(".grad was changed between micro-batches ", index - 1, " and ", index);
     finding.fix = "clip, scale and unscale once, after the last micro-batch";
   }
@@ -95,14 +87,14 @@ void name_weights(const std::vector<double>& weights, bool even, Finding& findin
   if (even) {
     finding.cause = Cause::GradScaled;
     finding.message = concat("the gradient of ", weights.size(), " micro-batches is ",
-                             decimal(median(weights)), " times the whole batch's");
+                             weight_text(median(weights)), " times the whole batch's");
     finding.fix =
         "divide each loss once, by the number of micro-batches that this update really has";
   } else {
     const auto [least, most] = std::ranges::minmax(weights);
     finding.cause = Cause::MicroBatchWeights;
-    finding.message = concat("micro-batches count from ", decimal(least), " to ", decimal(most),
-                             " times as much as in the whole batch");
+    finding.message = concat("micro-batches count from ", weight_text(least), " to ",
+                             weight_text(most), " times as much as in the whole batch");
     finding.fix =
         "sum each micro-batch's losses and divide by the whole batch's count of tokens or samples; "
         "a mean of means favours the small ones";
@@ -110,6 +102,12 @@ void name_weights(const std::vector<double>& weights, bool even, Finding& findin
 }
 
 }  // namespace
+
+Cause cause_of(Link link) {
+  if (link == Link::Doubles) return Cause::OverwrittenBuffer;
+  if (link == Link::CarriesOver) return Cause::GradNotZeroed;
+  return link == Link::Replaces ? Cause::MicroBatchLost : Cause::GradModified;
+}
 
 std::optional<BrokenSum> check_sums(const std::vector<Window>& windows, int step) {
   const Window* first = nullptr;

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "checks/accumulation/window.h"
-#include "checks/report/report.h"
+#include "checks/report/finding.h"
 
 namespace gradaudit {
 
@@ -12,6 +12,9 @@ struct BrokenSum {
   Finding finding;
   int micro_batch = 0;  // The first that was not simply added to the finding's parameter.
 };
+
+// Of a link that does not add.
+Cause cause_of(Link link);
 
 // If some gradient is not the sum of its own step's contributions.
 std::optional<BrokenSum> check_sums(const std::vector<Window>& windows, int step);

@@ -1,11 +1,15 @@
-// The causes that op tapes can show, a file for each. Every function returns nothing unless the
-// tapes hold its evidence. checks/explain/walk.cpp says in which order they are asked.
+// The causes that op tapes can show, a file for each, and the order in which they are asked. Every
+// function returns nothing unless the tapes hold its evidence.
 #pragma once
+
+#include <array>
 
 #include "checks/compare/comparison.h"
 #include "checks/explain/diagnosis.h"
 
 namespace gradaudit::causes {
+
+using Rule = MaybeDiagnosis (*)(const Scene&);
 
 // Of a tensor that is read with different values.
 MaybeDiagnosis rebound_name(const Scene& read);
@@ -25,6 +29,26 @@ MaybeDiagnosis work_outside_aten(const Scene& read);
 MaybeDiagnosis pinned_source(const Scene& read);
 MaybeDiagnosis clobbered_memory(const Scene& read);
 
+// The sharper account comes first: a rebound parameter is also stale, and often freed.
+inline constexpr auto kOfReads = std::to_array<Rule>({
+    rebound_name,
+    frozen_index,
+    frozen_target,
+    frozen_host_scalar,
+    escaped_op,
+    stream_race,
+    other_tensor,
+    extra_op,
+    rebound_state,
+    stale_buffer,
+    freed_buffer,
+    pinned_source,
+    overwritten_result,
+    rebound_argument,
+    work_outside_aten,
+    clobbered_memory,
+});
+
 // Of the outputs of ops of different names, or where only one run has a writer.
 MaybeDiagnosis other_ops(const Scene& read);
 
@@ -32,6 +56,9 @@ MaybeDiagnosis other_ops(const Scene& read);
 MaybeDiagnosis frozen_setting(const Scene& written);
 MaybeDiagnosis frozen_constant(const Scene& written);
 MaybeDiagnosis other_draws(const Scene& written);
+
+inline constexpr auto kOfWrites =
+    std::to_array<Rule>({frozen_setting, frozen_constant, other_draws});
 
 // Of a parameter's gradient that only one run has.
 MaybeDiagnosis replaced_parameter(const Outcome& fault, const Timeline& candidate);
@@ -48,7 +75,7 @@ MaybeDiagnosis from_records(const Outcome& fault, const Trace& reference, const 
 
 // An input of the first step that differs before anything was computed, so not because of the
 // start state. Null if there is none.
-const Outcome* first_other_input(const Comparison& comparison);
+const Outcome* first_other_input(const Comparison& comparison, const Trace& reference);
 
 // These need no difference.
 Diagnosis freed_memory(const FreedUse& freed, const Tape& tape);

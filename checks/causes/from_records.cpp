@@ -37,7 +37,7 @@ MaybeDiagnosis other_input(const Outcome& fault, const Trace& reference, const T
                    .fix =
                        "give both the same data in the same order: seed the shuffling and the "
                        "data workers, and keep a warm-up from taking batches",
-                   .evidence = {{"different_inputs", true}}};
+                   .different_inputs = true};
 }
 
 MaybeDiagnosis other_setting(const Outcome& fault, const Step& reference, const Step& candidate) {
@@ -101,13 +101,12 @@ MaybeDiagnosis from_records(const Outcome& fault, const Trace& reference, const 
   return other_setting(fault, *reference.find_step(fault.step), *candidate.find_step(fault.step));
 }
 
-const Outcome* first_other_input(const Comparison& comparison) {
-  for (const Outcome& outcome : comparison.outcomes) {
-    if (outcome.before_step) continue;
-    if (outcome.site().kind != Kind::Input) return nullptr;
-    if (outcome.faulty()) return &outcome;
-  }
-  return nullptr;
+const Outcome* first_other_input(const Comparison& comparison, const Trace& reference) {
+  const auto fault = std::ranges::find_if(comparison.outcomes, [](const Outcome& outcome) {
+    return !outcome.before_step && outcome.faulty();
+  });
+  if (fault == comparison.outcomes.end() || fault->step != reference.steps[0].index) return nullptr;
+  return is_fed(fault->reference, reference.steps[0]) ? &*fault : nullptr;
 }
 
 }  // namespace gradaudit::causes

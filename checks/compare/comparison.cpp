@@ -20,11 +20,12 @@ struct ParameterEvidence {
 class Comparer {
  public:
   Comparer(const Config& config, const Trace& reference, const Trace& candidate, const Noise& noise,
-           const Comparison* probed)
+           Pairing pairing, const Comparison* probed)
       : config_(config),
         reference_(reference),
         candidate_(candidate),
         noise_(noise),
+        pairing_(pairing),
         probed_(probed) {}
 
   Comparison run() && {
@@ -55,15 +56,14 @@ class Comparer {
   // Inside compiled code no tensor requires a gradient, so only results can be held to that.
   [[nodiscard]] bool is_compiled_result(const Pair& pair) const {
     const Site& site = pair.either().site;
-    return candidate_.facts.compiles_same_loop && site.kind == Kind::Value &&
+    return pairing_.compiles_same_loop && site.kind == Kind::Value &&
            (is_bare() || candidate_.facts.results.contains(std::string(base_name(site))));
   }
 
   const std::optional<Tolerance>& tolerance_of(const Site& site) {
     return tolerances_.get(site, [&] {
       const bool is_outcome = site.kind == Kind::State || public_kind(site.kind) == Kind::FinalGrad;
-      return is_outcome || !is_against_whole_batch(config_, candidate_) ? select(config_, site)
-                                                                        : std::nullopt;
+      return is_outcome || !pairing_.whole_batch ? select(config_, site) : std::nullopt;
     });
   }
 
@@ -171,6 +171,7 @@ class Comparer {
   const Trace& reference_;
   const Trace& candidate_;
   const Noise& noise_;
+  const Pairing pairing_;
   const Comparison* probed_;
   Comparison result_;
   SiteMap<std::optional<Tolerance>> tolerances_;
@@ -191,13 +192,13 @@ bool Comparison::bitwise() const {
 }
 
 Comparison compare(const Config& config, const Trace& reference, const Trace& candidate,
-                   const Noise& noise) {
-  return Comparer(config, reference, candidate, noise, nullptr).run();
+                   const Noise& noise, Pairing pairing) {
+  return Comparer(config, reference, candidate, noise, pairing, nullptr).run();
 }
 
 Comparison compare_bare(const Config& config, const Trace& reference, const Trace& bare,
-                        const Noise& noise, const Comparison& probed) {
-  return Comparer(config, reference, bare, noise, &probed).run();
+                        const Comparison& probed, const Noise& noise, Pairing pairing) {
+  return Comparer(config, reference, bare, noise, pairing, &probed).run();
 }
 
 }  // namespace gradaudit

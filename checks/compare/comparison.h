@@ -21,6 +21,15 @@ struct Outcome : Pair, Judgement {
   [[nodiscard]] bool faulty() const { return mismatch != Mismatch::None; }
 };
 
+// How two runs relate, which neither's trace can say.
+struct Pairing {
+  // The reference takes each batch whole, so only final gradients and state are compared.
+  bool whole_batch = false;
+  // Both are one loop, compiled by the backend on one side. Its results should be alike in every
+  // way.
+  bool compiles_same_loop = false;
+};
+
 struct Comparison {
   std::vector<Outcome> outcomes;  // In the order of execution.
   int steps = 0;
@@ -33,16 +42,11 @@ struct Comparison {
   [[nodiscard]] bool bitwise() const;
 };
 
-// Then only final gradients and state are compared.
-inline bool is_against_whole_batch(const Config& config, const Trace& candidate) {
-  return config.check == Config::Check::Accumulation && candidate.facts.has_other_reference;
-}
-
 Comparison compare(const Config& config, const Trace& reference, const Trace& candidate,
-                   const Noise& noise);
+                   const Noise& noise = {}, Pairing pairing = {});
 
 // For a bare run, of which little is seen. `probed` is the comparison of the probed candidate.
 Comparison compare_bare(const Config& config, const Trace& reference, const Trace& bare,
-                        const Noise& noise, const Comparison& probed);
+                        const Comparison& probed, const Noise& noise = {}, Pairing pairing = {});
 
 }  // namespace gradaudit

@@ -12,7 +12,7 @@ constexpr std::size_t kNodesShown = 12;
 constexpr double kSameFault = 0.7;
 
 struct StageText {
-  Stage stage;
+  std::optional<Stage> stage;  // Absent where no run can stop there.
   const char* key;
   const char* account;
   const char* fix;
@@ -32,8 +32,29 @@ constexpr auto kStages = std::to_array<StageText>({
 });
 
 constexpr StageText kCudaGraphs{
-    Stage::AsWritten, "cuda_graphs", "CUDA graphs bring it in: compiled code without them is right",
+    {},
+    "cuda_graphs",
+    "CUDA graphs bring it in: compiled code without them is right",
     "clone results that outlive the next call, or compile without CUDA graphs"};
+
+constexpr StageText kOwnBackend{
+    {},
+    "backend",
+    "the compile backend brings it in: backend=\"aot_eager\" does not have it",
+    "look at what that backend does to the graph, or keep this code out of the graph with "
+    "torch.compiler.disable"};
+
+// What the candidate's own run went through last.
+const StageText& last_stage(const Facts& facts) {
+  const auto is_other = [](const std::string& backend) {
+    return backend != "inductor" && backend != "aot_eager" && backend != "eager";
+  };
+  const std::set<std::string>& backends = facts.compilation.backends;
+  if (std::ranges::any_of(backends, is_other)) return kOwnBackend;
+  if (!facts.replays.empty()) return kCudaGraphs;
+  if (backends.contains("inductor")) return kStages[2];
+  return kStages[backends.contains("aot_eager") ? 1 : 0];
+}
 
 // The nodes that make an activation or its gradient, or for a parameter, its module's backward.
 const AtenNodes* nodes_at(const Site& site, const Facts& facts) {
@@ -59,22 +80,19 @@ void add_nodes(const Site& site, const Facts& facts, Finding& finding) {
 
 }  // namespace
 
-void name_stage(const Config& config, Runs& runs, const Parity& parity, const Root& root,
+void name_stage(const Config& config, Runs& runs, const Baseline& baseline, const Root& root,
                 Finding& finding) {
   const Facts& facts = root.side->trace->facts;
-  if (facts.compilation.graphs == 0 || root.outcome->before_step || !runs.can_run()) return;
+  if (facts.compilation.graphs == 0 || root.outcome->before_step) return;
   if (finding.cause == Cause::Nondeterministic) return;  // Any stage may be spared by chance.
-  const auto run = [&](Role role, Stage stage, const std::string& name) {
-    return runs.run({.role = role,
-                     .purpose = "candidate, compiled up to " + name,
-                     .last_step = root.outcome->step,
-                     .stage = stage});
+  const auto run = [&](Role role, std::optional<Stage> stage, const std::string& name) {
+    RunPlan plan = baseline.plan(role, "candidate, compiled up to " + name);
+    plan.last_step = root.outcome->step;
+    plan.stage = stage;
+    return runs.run(std::move(plan));
   };
   const auto shows_fault = [&](const Trace& trace) {
-    const Comparison comparison =
-        root.side->role == Role::Bare
-            ? compare_bare(config, *parity.reference, trace, parity.noise, parity.probed.comparison)
-            : compare(config, *parity.reference, trace, parity.noise);
+    const Comparison comparison = baseline.compare_as(config, root.side->role, trace);
     // A fault at the edge of its limit may fall just inside it here, and is the same fault.
     const Outcome& fault = *root.outcome;
     return std::ranges::any_of(comparison.outcomes, [&fault](const Outcome& other) {
@@ -86,6 +104,7 @@ void name_stage(const Config& config, Runs& runs, const Parity& parity, const Ro
     });
   };
   TracePtr before = run(root.side->role, Stage::None, "nothing");
+  if (!before) return;
   if (shows_fault(*before)) {
     finding.evidence["stage"] = facts.replays.empty() ? Json() : Json(kCudaGraphs.key);
     finding.details.push_back(
@@ -93,12 +112,15 @@ void name_stage(const Config& config, Runs& runs, const Parity& parity, const Ro
     return;
   }
 
-  // With a mode or options of the user's own, plain Inductor may be right too.
-  const StageText* culprit = facts.replays.empty() ? &kStages.back() : &kCudaGraphs;
+  // The candidate's own run stands for the last stage, with the user's mode and options.
+  const std::set<std::string>& backends = facts.compilation.backends;
+  const StageText* culprit = &last_stage(facts);
   TracePtr with_nodes;
   for (const StageText& stage : kStages) {
     if (&stage == culprit) break;
+    if (stage.stage == Stage::Inductor && !backends.contains("inductor")) break;
     const TracePtr trace = run(root.side->role, stage.stage, stage.key);
+    if (!trace) return;
     if (stage.stage == Stage::AotAutograd && root.side->role != Role::Bare) with_nodes = trace;
     if (shows_fault(*trace)) {
       culprit = &stage;
@@ -113,14 +135,17 @@ void name_stage(const Config& config, Runs& runs, const Parity& parity, const Ro
   }
   finding.evidence["stage"] = culprit->key;
   finding.details.insert(finding.details.begin(), {"stage", culprit->account});
+  if (culprit == &kOwnBackend) {
+    finding.details.insert(finding.details.begin() + 1, {"backend", join(backends, ", ")});
+  }
   finding.fix = culprit->fix;
   if (!with_nodes) with_nodes = run(Role::Candidate, Stage::AotAutograd, "its ATen graphs");
-  add_nodes(root.outcome->site(), with_nodes->facts, finding);
+  if (with_nodes) add_nodes(root.outcome->site(), with_nodes->facts, finding);
 }
 
-std::optional<Finding> probe_effect_note(const Parity& parity) {
-  const Compilation& with = parity.probed.trace->facts.compilation;
-  const Compilation& without = parity.bare.trace->facts.compilation;
+std::optional<Finding> probe_effect_note(const Baseline& baseline) {
+  const Compilation& with = baseline.probed.trace->facts.compilation;
+  const Compilation& without = baseline.unprobed_facts().compilation;
   // Blocks that share compiled code without probes are each compiled with them.
   const bool breaks = with.graph_breaks > 0 && without.graph_breaks == 0;
   const bool skips = with.skipped_cuda_graphs > 0 && without.skipped_cuda_graphs == 0;

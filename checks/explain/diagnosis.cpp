@@ -64,6 +64,7 @@ void apply(const Diagnosis& diagnosis, Finding& finding) {
     finding.fix = diagnosis.fix;
   }
   finding.source = diagnosis.source;
+  finding.different_inputs = diagnosis.different_inputs;
   finding.evidence.update(diagnosis.evidence);
   finding.details.insert(finding.details.begin(), diagnosis.details.begin(),
                          diagnosis.details.end());

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "checks/explain/timeline.h"
-#include "checks/report/report.h"
+#include "checks/report/finding.h"
 
 namespace gradaudit {
 
@@ -18,6 +18,7 @@ struct Diagnosis {
   std::string fix;
   Json evidence = Json::object();
   std::vector<Detail> details;
+  bool different_inputs = false;
 };
 
 using MaybeDiagnosis = std::optional<Diagnosis>;

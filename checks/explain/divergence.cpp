@@ -122,12 +122,35 @@ std::string describe_axis(const AxisError& axis, std::size_t number) {
                 " to ", axis.last, ")");
 }
 
+std::string summarize(const Outcome& fault, const Comparison& comparison) {
+  std::size_t compared = 0;
+  std::size_t faulty = 0;
+  bool bitwise = true;
+  bool any_earlier = false;
+  for (const Outcome& outcome : comparison.outcomes) {
+    if (outcome.step < fault.step) {
+      any_earlier = true;
+      bitwise = bitwise && outcome.bitwise;
+    } else if (outcome.step == fault.step && outcome.before_step == fault.before_step) {
+      ++compared;
+      faulty += outcome.faulty() ? 1 : 0;
+    }
+  }
+  const std::string count =
+      concat(faulty, " of ", counted(compared, "tensor"), " differ", faulty == 1 ? "s" : "");
+  if (!any_earlier)
+    return concat(count, fault.before_step ? " before" : " in", " step ", fault.step);
+  return concat(bitwise ? "equal bit for bit" : "within tolerance", " through step ",
+                fault.step - 1, ", then ", count);
+}
+
 }  // namespace
 
 Finding describe_divergence(const Outcome& fault, const Comparison& comparison) {
   Finding finding;
   finding.step = fault.step;
   finding.site = fault.site();
+  finding.summary = summarize(fault, comparison);
   finding.evidence = {{"reference", record_json(fault.reference)},
                       {"candidate", record_json(fault.candidate)}};
   name_phase(fault, comparison, finding);
@@ -147,7 +170,7 @@ Finding describe_divergence(const Outcome& fault, const Comparison& comparison) 
     }
     if (fault.limit > 0 && fault.drift == 0)
       finding.measure += " against a limit of " + scientific(fault.limit);
-    finding.evidence["relative_error"] = number(fault.error);
+    finding.relative_error = fault.error;
     finding.evidence["limit"] = number(fault.limit);
   }
   return finding;
@@ -158,6 +181,10 @@ Finding describe_failure(const Failure& failure, bool is_compiled) {
   finding.cause = Cause::NotCapturable;
   finding.step = failure.step;
   finding.source = failure.source;
+  finding.place = {Place::Part::End};
+  finding.stands_alone = true;
+  finding.summary = failure.step ? concat("the candidate stopped in step ", *failure.step)
+                                 : "the candidate stopped outside a step";
   finding.message = failure.message;
   finding.fix = failure.fix;
   if (finding.fix.empty()) {

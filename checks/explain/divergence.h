@@ -3,7 +3,7 @@
 
 #include "checks/compare/comparison.h"
 #include "checks/compare/error_map.h"
-#include "checks/report/report.h"
+#include "checks/report/finding.h"
 
 namespace gradaudit {
 

@@ -33,10 +33,10 @@ const Record* find_occurrence(const Outcome& fault, int earlier, const Trace& tr
 }
 
 // Probes change timing and fusion, so each candidate run may show a fault that the other hides.
-void add_probe_effect(const Root& root, const Parity& parity, Finding& finding) {
+void add_probe_effect(const Root& root, const Baseline& baseline, Finding& finding) {
   const auto& outcomes = root.side->comparison.outcomes;
-  const bool in_bare = parity.bare.comparison.first_fault() != nullptr;
-  const bool in_probed = parity.probed.comparison.first_fault() != nullptr;
+  const bool in_bare = baseline.bare.comparison.first_fault() != nullptr;
+  const bool in_probed = baseline.probed.comparison.first_fault() != nullptr;
   const bool bare_could_see = std::ranges::any_of(outcomes, [](const Outcome& outcome) {
     return outcome.faulty() && outcome.site().kind == Kind::State;
   });
@@ -44,9 +44,9 @@ void add_probe_effect(const Root& root, const Parity& parity, Finding& finding) 
   finding.evidence["without_probes"] = in_bare;
   if (!in_probed) {
     finding.details.push_back({"probes", "only the run without probes shows this fault"});
-  } else if (!in_bare && bare_could_see && !parity.bare.trace->facts.failure) {
+  } else if (!in_bare && bare_could_see && !baseline.bare.trace->facts.failure) {
     finding.details.push_back({"probes", "only the run with probes shows this fault"});
-  } else if (in_bare && root.side == &parity.bare) {
+  } else if (in_bare && root.side == &baseline.bare) {
     finding.details.push_back({"probes", "the run with probes goes wrong only at a later step"});
   }
 }
@@ -54,43 +54,46 @@ void add_probe_effect(const Root& root, const Parity& parity, Finding& finding) 
 }  // namespace
 
 // With a step on each side of the fault where there is no earlier one, to see what changes.
-const Tape& Explainer::tape(Role role, int step) {
-  TracePtr& trace = taped_[{role, step}];
-  if (!trace && !runs_.can_tape()) trace = std::make_shared<Trace>();
-  if (!trace) {
-    trace = runs_.run({.role = role,
-                       .purpose = role == Role::Reference ? "eager's ops" : "the candidate's ops",
-                       .last_step = std::max(step, 1),
-                       .stage = Stage::None,
-                       .tape_captures = true,
-                       .tape_from = std::max(step - 1, 0)});
+const Tape* Explainer::tape(Role role, int step) {
+  const auto [entry, is_new] = taped_.try_emplace({role, step});
+  if (is_new) {
+    RunPlan plan =
+        baseline_.plan(role, role == Role::Reference ? "eager's ops" : "the candidate's ops");
+    plan.last_step = std::max(step, 1);
+    plan.tape_captures = true;
+    plan.tape_from = std::max(step - 1, 0);
+    plan.stage = Stage::None;
+    entry->second = runs_.run(std::move(plan));
   }
-  return trace->tape;
+  return entry->second ? &entry->second->tape : nullptr;
 }
 
 MaybeDiagnosis Explainer::diagnose(const Root& root) {
   const Outcome& fault = *root.outcome;
   const Trace& candidate = *root.side->trace;
-  if (is_against_whole_batch(config_, candidate)) return {};  // Its ops are other ones by design.
+  if (baseline_.pairing.whole_batch) return {};  // Its ops are other ones by design.
   // Taped runs are not compiled, so of a compiled loop they show only faults of its own graphs.
   const bool only_compiled =
       candidate.facts.compilation.graphs > 0 && candidate.facts.replays.empty();
-  if (fault.before_step || only_compiled || candidate.facts.compiles_same_loop) return {};
-  const Tape& eager = tape(Role::Reference, fault.step);
-  return walk_back(fault, occurrence(fault, fault.reference, *parity_.reference),
-                   occurrence(fault, fault.candidate, candidate), eager,
-                   tape(root.side->role, fault.step));
+  if (fault.before_step || only_compiled || baseline_.pairing.compiles_same_loop) return {};
+  const Tape* eager = tape(Role::Reference, fault.step);
+  const Tape* replayed = tape(root.side->role, fault.step);
+  if (eager == nullptr || replayed == nullptr) return {};
+  return walk_back(fault, occurrence(fault, fault.reference, *baseline_.reference),
+                   occurrence(fault, fault.candidate, candidate), *eager, *replayed);
+}
+
+MaybeDiagnosis Explainer::read_records(const Root& root) const {
+  if (!root.side->trace->facts.is_script) return {};
+  return causes::from_records(*root.outcome, *baseline_.reference, *root.side->trace);
 }
 
 bool Explainer::is_certain(const Root& root) {
-  if (root.side->trace->facts.compilation.graphs > 0) return false;
-  if (!runs_.can_run()) {
-    const auto shown = causes::from_records(*root.outcome, *parity_.reference, *root.side->trace);
-    return shown && shown->certain;
-  }
-  const std::set<int>& replay_steps = root.side->trace->facts.replay_steps;
-  if (replay_steps.empty() || *replay_steps.begin() > root.outcome->step) return false;
-  const MaybeDiagnosis diagnosis = diagnose(root);
+  const Facts& facts = root.side->trace->facts;
+  if (facts.compilation.graphs > 0 || baseline_.pairing.whole_batch) return false;
+  if (facts.replay_steps.empty() || *facts.replay_steps.begin() > root.outcome->step) return false;
+  MaybeDiagnosis diagnosis = diagnose(root);
+  if (!diagnosis) diagnosis = read_records(root);
   return diagnosis && diagnosis->certain;
 }
 
@@ -99,23 +102,23 @@ void Explainer::add_values(const Root& root, Finding& finding) {
   const Outcome& fault = *root.outcome;
   if (fault.mismatch != Mismatch::Values && fault.mismatch != Mismatch::Nonfinite) return;
   std::vector<TracePtr> reruns;
-  const auto again = [&](Role role, const Record* record, const Trace& original,
-                         const char* whose) {
-    reruns.push_back(
-        runs_.run({.role = role,
-                   .purpose = concat(whose, " values of ", printable(describe(fault.site()))),
-                   .last_step = fault.step,
-                   .keep = {fault.site()},
-                   .keep_step = fault.step}));
-    const Record* found =
-        find_occurrence(fault, occurrence(fault, record, original), *reruns.back());
-    finding.evidence[concat(whose, "_repeats")] =
-        found != nullptr && found->fingerprint.hash == record->fingerprint.hash;
+  const auto again = [&](Role role, const Record* record, const Trace& original, const char* whose,
+                         std::optional<bool>& repeats) -> const Record* {
+    RunPlan plan =
+        baseline_.plan(role, concat(whose, " values of ", printable(describe(fault.site()))));
+    plan.last_step = plan.keep_step = fault.step;
+    plan.keep = {fault.site()};
+    const TracePtr& rerun = reruns.emplace_back(runs_.run(std::move(plan)));
+    if (!rerun) return nullptr;
+    const Record* found = find_occurrence(fault, occurrence(fault, record, original), *rerun);
+    repeats = found != nullptr && found->fingerprint.hash == record->fingerprint.hash;
     return found;
   };
-  const Record* expected = again(Role::Reference, fault.reference, *parity_.reference, "reference");
-  const Record* got = again(root.side->role, fault.candidate, *root.side->trace, "candidate");
-  if (finding.evidence["reference_repeats"] == false) {
+  const Record* expected = again(Role::Reference, fault.reference, *baseline_.reference,
+                                 "reference", finding.reference_repeats);
+  const Record* got = again(root.side->role, fault.candidate, *root.side->trace, "candidate",
+                            finding.candidate_repeats);
+  if (finding.reference_repeats == false) {
     finding.details.push_back({"rerun", "the reference gave other values when it ran again"});
   }
   if (expected != nullptr && got != nullptr && have_values(*expected, *got) &&
@@ -127,37 +130,32 @@ void Explainer::add_values(const Root& root, Finding& finding) {
 Finding Explainer::explain(const Root& root) {
   const Outcome& fault = *root.outcome;
   Finding finding = describe_divergence(fault, root.side->comparison);
-  if (runs_.can_run()) {
-    add_values(root, finding);
-    add_probe_effect(root, parity_, finding);
-  }
-  if (!parity_.noise_failure.empty()) {
+  add_values(root, finding);
+  if (baseline_.has_bare) add_probe_effect(root, baseline_, finding);
+  if (!baseline_.noise_failure.empty()) {
     finding.details.push_back(
-        {"noise", "rounding may be under-measured; in a noise run, " + parity_.noise_failure});
+        {"noise", "rounding may be under-measured; in a noise run, " + baseline_.noise_failure});
   }
 
   MaybeDiagnosis diagnosis = diagnose(root);
   if (diagnosis && diagnosis->source) {
     finding.evidence["op_diff"] =
-        diff_ops(tape(Role::Reference, fault.step), tape(root.side->role, fault.step), fault.step,
+        diff_ops(*tape(Role::Reference, fault.step), *tape(root.side->role, fault.step), fault.step,
                  *diagnosis->source);
   }
   if (!(diagnosis && diagnosis->cause) && !fault.before_step) {
     // Freed memory may be anybody's, so it explains any difference that follows.
-    const Tape& captures = parity_.probed.trace->tape;
+    const Tape& captures = baseline_.probed.trace->tape;
     if (!captures.freed.empty() && captures.freed[0].step <= fault.step) {
       diagnosis = causes::freed_memory(captures.freed[0], captures);
-    } else if (finding.evidence.value("reference_repeats", false) &&
-               !finding.evidence.value("candidate_repeats", true)) {
+    } else if (finding.reference_repeats == true && finding.candidate_repeats == false) {
       const std::optional<Source> source = diagnosis ? diagnosis->source : std::nullopt;
       diagnosis = causes::unrepeatable();
       diagnosis->source = source;
     }
   }
-  if (!(diagnosis && diagnosis->cause) && root.side->trace->facts.is_script) {
-    if (auto shown = causes::from_records(fault, *parity_.reference, *root.side->trace)) {
-      diagnosis = std::move(shown);
-    }
+  if (!(diagnosis && diagnosis->cause)) {
+    if (MaybeDiagnosis shown = read_records(root)) diagnosis = std::move(shown);
   }
   if (diagnosis) apply(*diagnosis, finding);
   return finding;

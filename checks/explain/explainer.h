@@ -10,25 +10,24 @@ namespace gradaudit {
 
 class Explainer {
  public:
-  // `parity` may be compared again between calls, but keeps its traces.
-  Explainer(const Config& config, Runs& runs, const Parity& parity)
-      : config_(config), runs_(runs), parity_(parity) {}
+  // `baseline` may be compared again between calls, but keeps its traces.
+  Explainer(Runs& runs, const Baseline& baseline) : runs_(runs), baseline_(baseline) {}
 
-  // Whether op tapes show a fault of the capture, which counts however small its effect.
+  // Whether there is evidence of a fault of the capture, which counts however small its effect.
   bool is_certain(const Root& root);
 
   Finding explain(const Root& root);
 
-  // The ops of a step and the one before.
-  const Tape& tape(Role role, int step);
+  // The ops of a step and the one before; null if the runner cannot tape them.
+  const Tape* tape(Role role, int step);
 
  private:
   MaybeDiagnosis diagnose(const Root& root);
+  [[nodiscard]] MaybeDiagnosis read_records(const Root& root) const;
   void add_values(const Root& root, Finding& finding);
 
-  const Config& config_;
   Runs& runs_;
-  const Parity& parity_;
+  const Baseline& baseline_;
   std::map<std::pair<Role, int>, TracePtr> taped_;
 };
 

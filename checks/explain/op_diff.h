@@ -1,7 +1,7 @@
 // Eager's ops beside the candidate's, around the line that a finding names.
 #pragma once
 
-#include "checks/report/report.h"
+#include "checks/report/finding.h"
 #include "src/tape.h"
 
 namespace gradaudit {

@@ -1,7 +1,7 @@
 #include "checks/explain/walk.h"
 
 #include <algorithm>
-#include <array>
+#include <span>
 
 #include "checks/causes/causes.h"
 #include "src/text.h"
@@ -9,36 +9,11 @@
 namespace gradaudit {
 namespace {
 
-using Rule = MaybeDiagnosis (*)(const Scene&);
-
-// The sharper account comes first: a rebound parameter is also stale, and often freed.
-constexpr auto kOfReads = std::to_array<Rule>({
-    causes::rebound_name,
-    causes::frozen_index,
-    causes::frozen_target,
-    causes::frozen_host_scalar,
-    causes::escaped_op,
-    causes::stream_race,
-    causes::other_tensor,
-    causes::extra_op,
-    causes::rebound_state,
-    causes::stale_buffer,
-    causes::freed_buffer,
-    causes::pinned_source,
-    causes::overwritten_result,
-    causes::rebound_argument,
-    causes::work_outside_aten,
-    causes::clobbered_memory,
-});
-
-constexpr auto kOfWrites =
-    std::to_array<Rule>({causes::frozen_setting, causes::frozen_constant, causes::other_draws});
-
 // An op whose output is this many times further off than any input has added an error of its own.
 constexpr double kGrowth = 8;
 
-MaybeDiagnosis first_answer(std::span<const Rule> rules, const Scene& scene) {
-  for (const Rule rule : rules) {
+MaybeDiagnosis first_answer(std::span<const causes::Rule> rules, const Scene& scene) {
+  for (const causes::Rule rule : rules) {
     if (MaybeDiagnosis diagnosis = rule(scene)) return diagnosis;
   }
   return {};
@@ -109,13 +84,13 @@ std::optional<Scene> differing_writers(const Scene& read) {
 // Every turn moves to an earlier moment of at least one tape, so it ends.
 Diagnosis walk(Scene read) {
   for (;;) {
-    if (MaybeDiagnosis diagnosis = first_answer(kOfReads, read)) return *diagnosis;
+    if (MaybeDiagnosis diagnosis = first_answer(causes::kOfReads, read)) return *diagnosis;
     if (skip_copy(read)) continue;
     const std::optional<Scene> written = differing_writers(read);
     if (!written) return causes::other_ops(read).value_or(trail_end(read));
 
     const std::optional<Scene> inputs = worst_inputs(*written);
-    if (!inputs) return first_answer(kOfWrites, *written).value_or(trail_end(*written));
+    if (!inputs) return first_answer(causes::kOfWrites, *written).value_or(trail_end(*written));
     if (error_between(written->reference, written->candidate) >
         kGrowth * error_between(inputs->reference, inputs->candidate)) {
       if (MaybeDiagnosis diagnosis = causes::frozen_setting(*written)) return *diagnosis;

@@ -1,12 +1,26 @@
-// What an audit saw, and whether it could have seen a bug.
+// What an audit saw.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "checks/compare/comparison.h"
-#include "checks/report/report.h"
 
 namespace gradaudit {
+
+struct Coverage {
+  int steps = 0;
+  std::size_t sites = 0;
+  std::size_t tensors = 0;
+  int replays = 0;
+  int ranks = 1;
+  std::vector<std::string> not_checked;
+  std::vector<Site> one_sided;
+  Compilation compilation;  // Of the run without probes, which compiles what the user's would.
+};
+
+// Whether a fault could have changed it: NaNs stay NaNs whatever goes wrong.
+bool is_telling(const Record& record);
 
 Coverage measure_coverage(const Trace& reference, const Trace& candidate,
                           const Comparison& comparison);
@@ -14,10 +28,5 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
 // The relative error that half of the compared gradients (values, if there are none) would have
 // shown.
 double measure_sensitivity(const Comparison& comparison);
-
-// Empty if a pass would mean something. `report` has its coverage and sensitivity.
-std::vector<Obstacle> find_obstacles(const Config& config, const Trace& reference,
-                                     const Trace& candidate, const Comparison& comparison,
-                                     const Report& report);
 
 }  // namespace gradaudit

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "checks/report/report.h"
+#include "checks/report/finding.h"
+#include "src/json.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -105,7 +106,7 @@ std::string to_json(const GraphMap& map, const std::optional<Site>& divergent) {
                      {"nodes", nodes},
                      {"edges", map.edges},
                      {"first_divergence", marked < 0 ? Json() : Json(marked)}};
-  return json.dump(1, ' ', false, Json::error_handler_t::replace);
+  return dump_json(json, 1);
 }
 
 std::string to_dot(const GraphMap& map, const std::optional<Site>& divergent) {

@@ -1,4 +1,5 @@
-#include <cmath>
+#include "src/json.h"
+
 #include <filesystem>
 
 #include "checks/report/report.h"
@@ -11,6 +12,10 @@ constexpr int kFormat = 1;
 
 Json finding_json(const Finding& finding) {
   Json evidence = finding.evidence;
+  if (finding.relative_error) evidence["relative_error"] = number(*finding.relative_error);
+  if (finding.reference_repeats) evidence["reference_repeats"] = *finding.reference_repeats;
+  if (finding.candidate_repeats) evidence["candidate_repeats"] = *finding.candidate_repeats;
+  if (finding.different_inputs) evidence["different_inputs"] = true;
   Json source;
   if (const auto& line = finding.source) {
     source = concat(std::filesystem::path(line->file).filename().string(), ":", line->line);
@@ -39,12 +44,6 @@ Json list(const std::vector<Item>& items, const Convert& convert) {
 std::string_view name_of(Verdict verdict) {
   if (verdict == Verdict::Pass) return "pass";
   return verdict == Verdict::Fail ? "fail" : "inconclusive";
-}
-
-Json number(double value) {
-  if (std::isfinite(value)) return value;
-  if (std::isnan(value)) return "nan";
-  return value > 0 ? "inf" : "-inf";
 }
 
 std::string to_json(const Report& report) {
@@ -77,7 +76,7 @@ std::string to_json(const Report& report) {
                        {"skipped_cuda_graphs", coverage.compilation.skipped_cuda_graphs},
                        {"not_checked", coverage.not_checked},
                        {"one_sided", list(coverage.one_sided, site_json)}}}};
-  return json.dump(2, ' ', false, Json::error_handler_t::replace);
+  return dump_json(json, 2);
 }
 
 }  // namespace gradaudit

@@ -1,12 +1,19 @@
 // The reference, the probed candidate and the bare candidate, compared.
 #pragma once
 
-#include <vector>
+#include <optional>
+#include <string>
 
 #include "checks/compare/comparison.h"
 #include "checks/runs/runs.h"
 
 namespace gradaudit {
+
+// What a front knows of the loops before any has run.
+struct Loops {
+  bool has_other_reference = false;  // Whether the reference is another loop.
+  bool is_script = false;            // Whether the candidate is.
+};
 
 // One candidate run and its comparison with the reference.
 struct Side {
@@ -15,25 +22,40 @@ struct Side {
   Comparison comparison;
 };
 
-struct Parity {
+struct Baseline {
+  RunPlan reference_plan;  // Later reference runs start from a copy.
   TracePtr reference;
   Side probed;
-  Side bare;
-  Noise noise;                                   // Empty while `auto` is read as `exact`.
-  std::function<void(Noise&)> add_stored_noise;  // In place of noise runs, for a stored trace.
-  std::string noise_failure;                     // What ended a noise run early, if anything did.
+  Side bare{Role::Bare, std::make_shared<Trace>()};  // Empty unless `has_bare`.
+  bool has_bare = false;
+  Pairing pairing;
+  Noise noise;                // Empty while `auto` is read as `exact`.
+  std::string noise_failure;  // What ended a noise run early, if anything did.
+  // If the reference follows the path that the model takes when captured: that of the comparison
+  // with its usual path.
+  std::optional<double> path_sensitivity;
+
+  // The plan of one more run in that role.
+  [[nodiscard]] RunPlan plan(Role role, std::string purpose) const;
+
+  // Compares any run of a candidate with the reference, as the side of that role is.
+  [[nodiscard]] Comparison compare_as(const Config& config, Role role, const Trace& trace) const;
+
+  // Compares both sides again.
+  void compare(const Config& config);
+
+  // Of the run that is most like the user's.
+  [[nodiscard]] const Facts& unprobed_facts() const {
+    return (has_bare ? bare : probed).trace->facts;
+  }
+
+  // With records missing, any difference may be an artefact.
+  [[nodiscard]] std::uint64_t lost() const;
+
+  [[nodiscard]] double sensitivity() const;
 };
 
-Parity run_parity(const Config& config, Runs& runs);
-
-// Compares the traces, without noise.
-Parity compare_runs(const Config& config, TracePtr reference, TracePtr probed, TracePtr bare);
-
-// Whether the first fault is one that noise runs might excuse.
-bool may_be_rounding(const Config& config, const Parity& parity);
-
-// Adds pairs of noise runs while they might excuse the first fault, and compares again.
-void allow_for_rounding(const Config& config, Runs& runs, Parity& parity);
+Baseline run_baseline(const Config& config, Loops loops, Runs& runs);
 
 // A fault that is not a mere consequence of an earlier one.
 struct Root {
@@ -42,10 +64,16 @@ struct Root {
 };
 
 // The earlier of the two sides' first faults; the probed run's if they are in one step.
-std::optional<Root> first_root(const Parity& parity);
+std::optional<Root> first_root(const Baseline& baseline);
 
-// The first later fault of a site that stayed equal bit for bit for a whole step after `root`, and
-// so does not depend on it.
-std::optional<Root> next_root(const Root& root);
+// The first later fault of a site that stayed equal bit for bit through `step` and the next, and so
+// does not depend on what went wrong there.
+std::optional<Root> root_after(const Side& side, int step);
+
+// Whether the first fault is one that noise runs might excuse.
+bool may_be_rounding(const Config& config, const Baseline& baseline);
+
+// Adds pairs of noise runs while they might excuse the first fault, and compares again.
+void allow_for_rounding(const Config& config, Runs& runs, Baseline& baseline);
 
 }  // namespace gradaudit

@@ -1,70 +1,81 @@
 #include "checks/runs/capture_path.h"
 
-#include "checks/report/coverage.h"
-#include "src/text.h"
-
 namespace gradaudit {
 namespace {
 
-Parity compare_paths(const Config& config, TracePtr usual, TracePtr other) {
-  return compare_runs(config, std::move(usual), std::move(other), std::make_shared<Trace>());
+// `usual` is a run of `plan`.
+Baseline compare_paths(const Config& config, RunPlan plan, TracePtr usual, TracePtr other) {
+  Baseline paths{std::move(plan), std::move(usual), {.trace = std::move(other)}};
+  paths.compare(config);
+  return paths;
 }
 
-TracePtr run_variant(Runs& runs, Variant variant, const char* purpose) {
-  runs.set_variant(std::move(variant));
-  return runs.run({.purpose = purpose});
+bool has_finished(const TracePtr& trace) {
+  return trace && !trace->facts.failure;
 }
 
-}  // namespace
-
-std::optional<Finding> asked_note(const Facts& candidate) {
-  if (!candidate.asked_if_capturing) return std::nullopt;
-  return Finding{.message =
-                     "the model asks whether it is being captured, and may take another path then; "
-                     "the results agree"};
+// Another attention kernel draws other dropout masks from the same seed. Nothing unless both paths
+// have dropout, at the same rates.
+std::optional<Baseline> paths_without_dropout(const Config& config, Runs& runs, RunPlan usual,
+                                              RunPlan capturing) {
+  usual.purpose = "reference, without dropout";
+  capturing.purpose += ", without dropout";
+  usual.without_dropout = capturing.without_dropout = true;
+  const TracePtr plain = runs.run(usual);
+  const TracePtr other = runs.run(capturing);
+  if (!has_finished(plain) || !has_finished(other)) return std::nullopt;
+  const std::vector<double>& rates = plain->facts.dropouts_left_out;
+  if (rates.empty() || rates != other->facts.dropouts_left_out) return std::nullopt;
+  return compare_paths(config, std::move(usual), plain, other);
 }
 
-std::optional<CapturePath> follow_capture_path(const Config& config, Runs& runs, Parity& parity) {
-  const Facts& facts = parity.probed.trace->facts;
-  if (!facts.asked_if_capturing || facts.replay_steps.empty() || !first_root(parity)) return {};
-  const Variant capturing{.capturing_steps = facts.replay_steps};
-  const TracePtr other = run_variant(runs, capturing, "reference, on the capture's path");
-  runs.set_variant({});
-  Parity paths = compare_paths(config, parity.reference, other);
+// Returns the note, if the baseline has a new reference.
+std::optional<Finding> follow(const Config& config, Runs& runs, Baseline& baseline) {
+  RunPlan capturing = baseline.plan(Role::Reference, "reference, on the capture's path");
+  capturing.capturing_steps = baseline.probed.trace->facts.replay_steps;
+  const TracePtr other = runs.run(capturing);
+  if (!has_finished(other)) return std::nullopt;
+  Baseline paths = compare_paths(config, baseline.reference_plan, baseline.reference, other);
   const std::optional<Root> fork = first_root(paths);
-  if (other->facts.failure) return {};
   if (!fork) {
-    runs.set_variant(capturing);  // Its ops are still the better match for the candidate's tape.
-    return {};
+    // Its ops are still the better match for the candidate's tape.
+    baseline.reference_plan = capturing;
+    return std::nullopt;
   }
-  CapturePath path{.note = {.step = fork->outcome->step, .site = fork->outcome->site()}};
-  path.note.message =
+  Finding note{.step = fork->outcome->step, .site = fork->outcome->site()};
+  note.message =
       "the model runs other ops while it is captured, and they agree with eager's within tolerance";
 
   allow_for_rounding(config, runs, paths);
   if (first_root(paths)) {
-    // Another attention kernel draws other dropout masks from the same seed.
-    const TracePtr plain =
-        run_variant(runs, {.without_dropout = true}, "reference, without dropout");
-    const TracePtr plain_other = run_variant(runs, {facts.replay_steps, true},
-                                             "reference, on the capture's path, without dropout");
-    runs.set_variant({.without_dropout = true});
-    const std::vector<double>& dropouts = plain->facts.dropouts_left_out;
-    const bool same_dropout = !dropouts.empty() &&
-                              dropouts == plain_other->facts.dropouts_left_out &&
-                              !plain->facts.failure && !plain_other->facts.failure;
-    if (same_dropout) {
-      paths = compare_paths(config, plain, plain_other);
-      allow_for_rounding(config, runs, paths);
-    }
-    runs.set_variant({});
-    if (first_root(paths)) return {};
-    path.note.message += " once dropout is off; with it they draw other masks, at the same rates";
+    auto plain = paths_without_dropout(config, runs, baseline.reference_plan, capturing);
+    if (!plain) return std::nullopt;
+    paths = std::move(*plain);
+    allow_for_rounding(config, runs, paths);
+    if (first_root(paths)) return std::nullopt;
+    note.message += " once dropout is off; with it they draw other masks, at the same rates";
   }
-  path.sensitivity = measure_sensitivity(paths.probed.comparison);
-  runs.set_variant(capturing);
-  parity = compare_runs(config, other, parity.probed.trace, parity.bare.trace);
-  return path;
+  baseline.reference_plan = capturing;
+  baseline.reference = other;
+  baseline.path_sensitivity = paths.sensitivity();
+  baseline.compare(config);
+  return note;
+}
+
+}  // namespace
+
+void follow_capture_path(const Config& config, Runs& runs, Baseline& baseline, Casebook& casebook) {
+  const Facts& facts = baseline.probed.trace->facts;
+  if (!facts.asked_if_capturing) return;
+  const bool may_explain = !facts.replay_steps.empty() && baseline.lost() == 0 &&
+                           !baseline.pairing.whole_batch && first_root(baseline);
+  if (auto note = may_explain ? follow(config, runs, baseline) : std::nullopt) {
+    casebook.notes.push_back(std::move(*note));
+  } else {
+    casebook.notes_on_a_pass.push_back(
+        {.message = "the model asks whether it is being captured, and may take another path then; "
+                    "the results agree"});
+  }
 }
 
 }  // namespace gradaudit

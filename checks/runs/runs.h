@@ -3,39 +3,32 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "src/run_plan.h"
 #include "src/trace.h"
 
 namespace gradaudit {
 
-// Runs the loop once, from the config's seed. A reference run that fails throws; a candidate run
-// that fails returns its finished steps and the failure.
-using Runner = std::function<Trace(const RunPlan& plan)>;
+// Answers a plan with the trace of one run from the config's seed, or with nothing if it cannot
+// make such a run. Where the plan is as written, a reference that fails throws. Any other run that
+// fails returns its finished steps and the failure.
+using Runner = std::function<std::optional<Trace>(const RunPlan& plan)>;
 
 using TracePtr = std::shared_ptr<const Trace>;
 
 class Runs {
  public:
-  enum class Tapes : std::uint8_t { Possible, Impossible };
+  explicit Runs(Runner runner) : runner_(std::move(runner)) {}
 
-  // For stored traces: no run may be asked for.
-  Runs() = default;
-  Runs(Runner runner, Tapes tapes) : runner_(std::move(runner)), tapes_(tapes) {}
-
-  [[nodiscard]] bool can_run() const { return runner_ != nullptr; }
-  [[nodiscard]] bool can_tape() const { return tapes_ == Tapes::Possible; }
-
-  // A run that overflows the probe log is repeated with a larger one, which later runs get too.
+  // Null if the runner cannot. A run that overflows the probe log is repeated with a larger one,
+  // which later runs get too.
   TracePtr run(RunPlan plan);
 
-  // For all later reference runs.
-  void set_variant(Variant variant) { variant_ = std::move(variant); }
-
  private:
+  void grow_for(const Trace& overflowed);
+
   Runner runner_;
-  Tapes tapes_ = Tapes::Impossible;
-  Variant variant_;
   LogLimits limits_;
 };
 

@@ -2,8 +2,8 @@
 
 #include <pybind11/stl.h>
 
-#include "hooks/tracer.h"
 #include "python/bindings/bindings.h"
+#include "src/recorders/tracer.h"
 
 namespace gradaudit {
 
@@ -50,7 +50,17 @@ void bind_facts(py::module_& module) {
   py::class_<Update>(module, "Update")
       .def(py::init<std::map<std::string, std::string>, std::optional<Source>, bool>());
 
-  py::class_<Compilation>(module, "Compilation").def(py::init<int, int, int>());
+  py::class_<Compilation>(module, "Compilation")
+      .def(py::init<int, int, int, int, std::set<std::string>>())
+      .def_readonly("graphs_run", &Compilation::graphs_run)
+      .def_readonly("graph_breaks", &Compilation::graph_breaks);
+
+  py::class_<Calls>(module, "Calls")
+      .def(py::init<>())
+      .def_readwrite("first_name", &Calls::first_name)
+      .def_readwrite("compared", &Calls::compared)
+      .def_readwrite("replays", &Calls::replays)
+      .def_readwrite("other_replays", &Calls::other_replays);
 
   py::class_<Facts>(module, "Facts")
       .def(py::init<>())
@@ -73,10 +83,11 @@ void bind_facts(py::module_& module) {
       .def_readwrite("asked_if_capturing", &Facts::asked_if_capturing)
       .def_readwrite("dropouts", &Facts::dropouts)
       .def_readwrite("dropouts_left_out", &Facts::dropouts_left_out)
-      .def_readwrite("has_other_reference", &Facts::has_other_reference)
+      .def_readwrite("draws", &Facts::draws)
       .def_readwrite("batch_norms", &Facts::batch_norms)
       .def_readwrite("compilation", &Facts::compilation)
-      .def_readwrite("compiles_same_loop", &Facts::compiles_same_loop)
+      .def_readwrite("functions", &Facts::functions)
+      .def_readwrite("asked_role", &Facts::asked_role)
       .def("add_nodes",
            [](Facts& facts, const std::string& name, int kind, bool before,
               std::vector<std::string> nodes, std::optional<Source> source) {
@@ -111,27 +122,25 @@ void bind_audit(py::module_& module) {
       .value("NONE", Stage::None)
       .value("DYNAMO", Stage::Dynamo)
       .value("AOT_AUTOGRAD", Stage::AotAutograd)
-      .value("INDUCTOR", Stage::Inductor)
-      .value("AS_WRITTEN", Stage::AsWritten);
+      .value("INDUCTOR", Stage::Inductor);
 
   py::class_<Jitter>(module, "Jitter")
-      .def_readonly("seed", &Jitter::seed)
-      .def_readonly("first_step", &Jitter::first_step)
-      .def_readonly("mirrored", &Jitter::mirrored);
+      .def(py::init<int, std::uint64_t, int>())
+      .def_property_readonly("seed", &Jitter::seed)
+      .def_property_readonly("mirrored", &Jitter::mirrored)
+      .def_readonly("first_step", &Jitter::first_step);
 
   module.attr("NOISE_RUNS") = 2 * kNoisePairs;
-  module.def("jitter_of_run", jitter_of_run);
-
-  py::class_<Variant>(module, "Variant")
-      .def_readonly("capturing_steps", &Variant::capturing_steps)
-      .def_readonly("without_dropout", &Variant::without_dropout);
 
   py::class_<RunPlan>(module, "RunPlan")
       .def(py::init([](Role role) { return RunPlan{.role = role}; }))
       .def_readonly("role", &RunPlan::role)
       .def_readwrite("purpose", &RunPlan::purpose)
       .def_readwrite("jitter", &RunPlan::jitter)
-      .def_readonly("variant", &RunPlan::variant)
+      .def_readonly("capturing_steps", &RunPlan::capturing_steps)
+      .def_readonly("without_dropout", &RunPlan::without_dropout)
+      .def_property_readonly("is_as_written", &RunPlan::is_as_written)
+      .def_readwrite("note_layers", &RunPlan::note_layers)
       .def_readonly("tape_captures", &RunPlan::tape_captures)
       .def_readonly("tape_from", &RunPlan::tape_from)
       .def_readwrite("stage", &RunPlan::stage)
@@ -154,12 +163,16 @@ void bind_audit(py::module_& module) {
                        Facts facts) { tracer->write(writer, std::move(facts)); })
       .def("close", &OpenTracer::close);
 
-  module.def("audit", [](const Config& config, const py::function& run) {
-    return audit(config, [&run](const RunPlan& plan) {
-      const py::object trace = run(py::cast(plan, py::return_value_policy::copy));
-      return std::move(trace.cast<Trace&>());
-    });
-  });
+  module.def(
+      "audit",
+      [](const Config& config, const py::function& run, bool has_other_reference, bool is_script) {
+        const auto runner = [&run](const RunPlan& plan) {
+          const py::object trace = run(py::cast(plan, py::return_value_policy::copy));
+          return std::move(trace.cast<Trace&>());
+        };
+        return audit(config, runner, {has_other_reference, is_script});
+      },
+      py::arg("config"), py::arg("run"), py::arg("has_other_reference"), py::arg("is_script"));
 }
 
 }  // namespace gradaudit

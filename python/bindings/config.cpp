@@ -2,6 +2,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "python/bindings/bindings.h"
+#include "src/backend.h"
 #include "src/config/reader.h"
 #include "src/store/config_writer.h"
 #include "src/store/error.h"
@@ -31,6 +32,14 @@ void bind_config(py::module_& module) {
     }
   });
 
+  module.def("words", [] {
+    std::vector<std::string_view> backends;
+    backends.reserve(kBackends.size());
+    for (const Backend& backend : kBackends) backends.push_back(backend.name);
+    return py::dict(py::arg("backend") = backends, py::arg("cause") = kCauseNames,
+                    py::arg("check") = kCheckNames, py::arg("kind") = kKindNames);
+  });
+
   py::class_<Located>(module, "Located")
       .def_readonly("text", &Located::text)
       .def_readonly("where", &Located::where);
@@ -51,9 +60,15 @@ void bind_config(py::module_& module) {
       .def("read_settings", [](Config& config, const std::string& text,
                                const std::string& origin) { read_settings(text, origin, config); })
       .def("json", write_config)
-      .def_property_readonly(
-          "accumulates",
-          [](const Config& config) { return config.check == Config::Check::Accumulation; })
+      // For a script's process, which needs no loops.
+      .def(py::pickle(&write_config,
+                      [](const std::string& text) {
+                        Config config;
+                        read_settings(text, "the config", config);
+                        return config;
+                      }))
+      .def_property_readonly("accumulates",
+                             [](const Config& config) { return config.has(Check::Accumulation); })
       .def_readonly("train", &Config::train)
       .def_readonly("reference", &Config::reference)
       .def_readonly("backend", &Config::backend)

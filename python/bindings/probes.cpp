@@ -4,11 +4,12 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "hooks/branch.h"
+#include "hooks/generators.h"
 #include "hooks/leaf_hook.h"
 #include "hooks/ops.h"
-#include "hooks/probe.h"
 #include "hooks/tensors.h"
 #include "python/bindings/bindings.h"
+#include "src/recorders/probe.h"
 
 namespace gradaudit {
 
@@ -101,6 +102,8 @@ void bind_probes(py::module_& module) {
   module.def("branch", branch);
   module.def("set_running_tape", set_running_tape);
   module.def("end_pinned_allocation_to_pool", end_pinned_allocation_to_pool);
+  module.def("generator_mark",
+             [](std::optional<int> gpu) { return generator_mark(gpu.value_or(kHost)); });
   module.def("cuda_version", cuda::toolkit_version);
   module.def("device_bytes", cuda::device_bytes);
   module.def("free_retired", cuda::free_retired);

@@ -3,7 +3,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
-#include "checks/ranks.h"
+#include "checks/report/ballots.h"
 #include "python/bindings/bindings.h"
 #include "src/text.h"
 

@@ -2,7 +2,8 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "checks/diff.h"
-#include "checks/ranks.h"
+#include "checks/report/ballots.h"
+#include "checks/runs/lockstep.h"
 #include "python/bindings/bindings.h"
 #include "src/store/recording.h"
 #include "src/store/transport.h"

@@ -64,27 +64,42 @@ class Stage:
     DYNAMO: ClassVar[Stage]
     AOT_AUTOGRAD: ClassVar[Stage]
     INDUCTOR: ClassVar[Stage]
-    AS_WRITTEN: ClassVar[Stage]
 
 class Compilation:
-    def __init__(self, graphs: int, graph_breaks: int, skipped_cuda_graphs: int, /) -> None: ...
+    graphs_run: int
+    graph_breaks: int
+    def __init__(
+        self,
+        graphs: int,
+        graph_breaks: int,
+        skipped_cuda_graphs: int,
+        graphs_run: int,
+        backends: set[str],
+        /,
+    ) -> None: ...
+
+class Calls:
+    compared: int
+    replays: int
+    other_replays: int
+    first_name: str
 
 class Jitter:
     seed: int
     mirrored: bool
     first_step: int
-
-class Variant:
-    capturing_steps: set[int]
-    without_dropout: bool
+    def __init__(self, number: int, audit_seed: int, first_step: int, /) -> None: ...
 
 class RunPlan:
     role: Role
     purpose: str
     last_step: int | None
+    stage: Stage | None
     jitter: Jitter | None
-    variant: Variant
-    stage: Stage
+    capturing_steps: set[int] | None
+    without_dropout: bool
+    is_as_written: bool
+    note_layers: bool
     tape_captures: bool
     tape_from: int | None
     log_records: int
@@ -125,10 +140,11 @@ class Facts:
     asked_if_capturing: bool
     dropouts: list[float]
     dropouts_left_out: list[float]
-    has_other_reference: bool
+    draws: bool
     batch_norms: set[str]
     compilation: Compilation
-    compiles_same_loop: bool
+    functions: dict[str, Calls]
+    asked_role: bool
     failure: Failure | None
     def add_nodes(
         self, name: str, kind: int, before: bool, nodes: list[str], source: Source | None, /
@@ -212,8 +228,6 @@ class Probe:
 
 NOISE_RUNS: int
 
-def jitter_of_run(number: int, seed: int, first_step: int, /) -> Jitter: ...
-
 class LeafHook:
     def __init__(self, leaf: Tensor, name: str, kind: Kind, recorder: int, /) -> None: ...
 
@@ -280,6 +294,7 @@ class GraphMap:
     def json(self, divergent: tuple[str, str] | None, /) -> str: ...
     def dot(self, divergent: tuple[str, str] | None, /) -> str: ...
 
+def words() -> dict[str, list[str]]: ...
 def pack_plan(plan: RunPlan, /) -> bytes: ...
 def pack_trace(trace: Trace, /) -> bytes: ...
 def unpack_plan(data: bytes, /) -> RunPlan: ...
@@ -295,7 +310,9 @@ def stack_key(last: CodeType, /) -> bytes: ...
 def hide_probes_from_only_mode(hidden: bool, /) -> None: ...
 def storage_id(tensor: Tensor, /) -> int: ...
 def jitter(call: Call, outputs: list[Tensor], seed: int, mirrored: bool, /) -> None: ...
-def audit(config: Config, run: Callable[[RunPlan], Trace], /) -> Report: ...
+def audit(
+    config: Config, run: Callable[[RunPlan], Trace], has_other_reference: bool, is_script: bool
+) -> Report: ...
 def observe(
     tensor: Tensor, name: str, kind: int, recorder: int, unless: Tensor | None, /
 ) -> None: ...
@@ -309,6 +326,7 @@ def observe_grad(tensor: Tensor, name: str, recorder: int, /) -> None: ...
 def branch(tensor: Tensor, name: str, recorder: int, /) -> Tensor: ...
 def set_running_tape(tape: int, replay: int, /) -> None: ...
 def end_pinned_allocation_to_pool(pool: tuple[int, int], /) -> None: ...
+def generator_mark(gpu: int | None, /) -> int: ...
 def cuda_version() -> int: ...
 def device_bytes() -> int: ...
 def free_retired() -> None: ...

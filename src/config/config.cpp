@@ -51,6 +51,13 @@ void require_match(const Located& glob, const std::set<std::string>& names) {
 
 }  // namespace
 
+std::vector<std::string_view> names_of(const std::set<Check>& checks) {
+  std::vector<std::string_view> names;
+  names.reserve(checks.size());
+  for (const Check check : checks) names.push_back(kCheckNames.at(static_cast<std::size_t>(check)));
+  return names;
+}
+
 std::optional<Tolerance> select(const Config& config, const Site& site) {
   for (auto rule = config.probes.rbegin(); rule != config.probes.rend(); ++rule) {
     const bool of_kind = rule->kinds.empty() || rule->kinds.contains(public_kind(site.kind));

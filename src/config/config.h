@@ -51,13 +51,19 @@ struct Allowance {
   std::vector<Located> globs;  // Empty for any site.
 };
 
+enum class Check : std::uint8_t { Parity, Accumulation };
+
+// In the order of the enum.
+inline constexpr auto kCheckNames = std::to_array<std::string_view>({"parity", "accumulation"});
+
+std::vector<std::string_view> names_of(const std::set<Check>& checks);
+
 struct Config {
-  enum class Check : std::uint8_t { Parity, Accumulation };
   enum class Determinism : std::uint8_t { Auto, On, Off };
 
   std::optional<LoopTarget> train;
   std::optional<LoopTarget> reference;
-  Check check = Check::Parity;
+  std::set<Check> checks{Check::Parity};
   Located backend{"auto", ""};
   Located device{"auto", ""};
   std::uint64_t seed = 0;
@@ -70,6 +76,8 @@ struct Config {
   Tolerance tolerance;
   std::vector<ProbeRule> probes;
   std::vector<Allowance> allow;
+
+  [[nodiscard]] bool has(Check check) const { return checks.contains(check); }
 };
 
 // The tolerance of a site that the rules select; nothing for one that they leave out.

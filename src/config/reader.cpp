@@ -7,7 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <system_error>
 
+#include "src/backend.h"
 #include "src/config/yaml_value.h"
+#include "src/json.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -117,10 +119,18 @@ Config::Determinism read_determinism(const YamlValue& value) {
   return word % 2 == 1 ? On : Off;
 }
 
+std::set<Check> read_checks(const YamlValue& value) {
+  std::set<Check> checks;
+  for (const YamlValue& item : some(value)) {
+    checks.insert(static_cast<Check>(item.choice(kCheckNames)));
+  }
+  return checks;
+}
+
 Located read_backend(const YamlValue& value) {
-  constexpr auto kBackends =
-      words("auto", "cuda_graph", "replay", "compile", "reduce-overhead", "eager");
-  return {std::string(kBackends.at(value.choice(kBackends))), value.where()};
+  std::array<std::string_view, kBackends.size()> names;
+  std::ranges::transform(kBackends, names.begin(), &Backend::name);
+  return {std::string(names.at(value.choice(names))), value.where()};
 }
 
 // Quoted text stays text; other scalars are typed by their looks.
@@ -145,8 +155,7 @@ std::optional<Located> read_compile(const YamlValue& value) {
     for (const auto& [option, setting] : field.any_entries())
       argument[option] = read_scalar(setting);
   }
-  return Located{arguments.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace),
-                 value.where()};
+  return Located{dump_json(arguments), value.where()};
 }
 
 std::optional<LoopTarget> read_loop(const YamlValue& value) {
@@ -171,8 +180,7 @@ void read(const YamlValue& root, Config& config) {
   for (const auto& [key, value] : root.entries(kKeys)) {
     if (key == "train") config.train = read_loop(value);
     if (key == "reference") config.reference = read_loop(value);
-    if (key == "check")
-      config.check = static_cast<Config::Check>(value.choice(words("parity", "accumulation")));
+    if (key == "check") config.checks = read_checks(value);
     if (key == "backend") config.backend = read_backend(value);
     if (key == "device") config.device = {lower_case(value.text().text), value.where()};
     if (key == "seed") config.seed = value.whole_number(std::numeric_limits<std::uint64_t>::max());

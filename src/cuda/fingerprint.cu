@@ -96,8 +96,8 @@ bool has_paired_rows(const Layout& layout) {
 }
 
 // Calls `use` with the description of the kernel that reads the targets.
-template <typename Use>
-void with_kernel(std::span<const Target> targets, Launch launch, int multiprocessors, Use use) {
+template <typename Visit>
+void with_kernel(std::span<const Target> targets, Launch launch, int multiprocessors, Visit use) {
   with_format(targets[0].dtype, [&]<typename Format>(Format) {
     const auto use_work = [&]<typename Work>(Work work) {
       static_assert(sizeof launch + sizeof work <= 4096);

@@ -1,6 +1,8 @@
 #include "src/store/config_writer.h"
 
-#include "src/store/files.h"
+#include <nlohmann/json.hpp>
+
+#include "src/json.h"
 
 namespace gradaudit {
 namespace {
@@ -32,8 +34,9 @@ Json allowance_json(const Allowance& allowance) {
 
 std::string write_config(const Config& config) {
   using enum Config::Determinism;
+  const std::vector<std::string_view> checks = names_of(config.checks);
   Json json = {
-      {"check", config.check == Config::Check::Parity ? "parity" : "accumulation"},
+      {"check", checks.size() == 1 ? Json(checks[0]) : Json(checks)},
       {"backend", config.backend.text},
       {"device", config.device.text},
       {"seed", config.seed},
@@ -49,7 +52,7 @@ std::string write_config(const Config& config) {
   for (const ProbeRule& rule : config.probes) json["probes"].push_back(rule_json(rule));
   for (const Allowance& allowance : config.allow)
     json["allow"].push_back(allowance_json(allowance));
-  return store::dump_json(json);
+  return dump_json(json);
 }
 
 }  // namespace gradaudit

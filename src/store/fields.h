@@ -1,4 +1,5 @@
-// Reads and writes a struct as JSON through one list of its fields.
+// Reads and writes a stored struct through one list of its fields. Unlike nlohmann's macros, it
+// checks the range of each number, since a file may come from anywhere.
 #pragma once
 
 #include <map>
@@ -10,7 +11,6 @@
 #include <utility>
 #include <vector>
 
-#include "src/fingerprint.h"
 #include "src/site.h"
 #include "src/source.h"
 #include "src/store/error.h"
@@ -63,8 +63,6 @@ Json encode(const Value& value) {
     Fields<Value>::each(value,
                         [&](const char* name, const auto& part) { json[name] = encode(part); });
     return json;
-  } else if constexpr (std::is_same_v<Value, SharedSketch>) {
-    return *value;
   } else if constexpr (Optional<Value>) {
     return value ? encode(*value) : Json();
   } else if constexpr (PairLike<Value>) {
@@ -94,8 +92,6 @@ void decode(const Json& json, Value& value) {
     Fields<Value>::each(value, [&](const char* name, auto& part) {
       if (const auto found = json.find(name); found != json.end()) decode(*found, part);
     });
-  } else if constexpr (std::is_same_v<Value, SharedSketch>) {
-    value = SharedSketch(json.get<Sketch>());
   } else if constexpr (Optional<Value>) {
     if (!json.is_null()) decode(json, value.emplace());
   } else if constexpr (PairLike<Value>) {
@@ -109,8 +105,6 @@ void decode(const Json& json, Value& value) {
     for (const Json& item : json) {
       value.insert(value.end(), decoded<typename Value::value_type>(item));
     }
-  } else if constexpr (std::is_enum_v<Value>) {
-    value = static_cast<Value>(decoded<std::underlying_type_t<Value>>(json));
   } else if constexpr (std::is_integral_v<Value> && !std::is_same_v<Value, bool>) {
     require(json.is_number_unsigned()
                 ? std::in_range<Value>(json.get<std::uint64_t>())

@@ -88,8 +88,4 @@ nlohmann::json parse_json(std::string_view text) {
   return json;
 }
 
-std::string dump_json(const nlohmann::json& json, int indent) {
-  return json.dump(indent, ' ', false, nlohmann::json::error_handler_t::replace);
-}
-
 }  // namespace gradaudit::store

@@ -22,7 +22,4 @@ std::uint32_t crc32(std::string_view bytes, std::uint32_t so_far = 0);
 // Refuses nesting that would overflow the stack.
 nlohmann::json parse_json(std::string_view text);
 
-// Bytes that are not UTF-8 become U+FFFD.
-std::string dump_json(const nlohmann::json& json, int indent = -1);
-
 }  // namespace gradaudit::store

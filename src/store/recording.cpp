@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "src/config/reader.h"
+#include "src/json.h"
 #include "src/store/config_writer.h"
 #include "src/store/fields.h"
 #include "src/store/files.h"
@@ -66,12 +67,12 @@ void read_manifest(const fs::path& path, Recording& recording) {
   }
   const Json checksum = manifest.at("crc32");
   manifest.erase("crc32");
-  store::require(checksum == store::crc32(store::dump_json(manifest)), "its checksum is wrong");
+  store::require(checksum == store::crc32(dump_json(manifest)), "its checksum is wrong");
   store::decode(manifest.at("ranks"), recording.ranks);
   store::require(recording.ranks >= 1 && recording.ranks <= kMostRanks, "its ranks are impossible");
   store::require(manifest.at("provenance").is_object(), "its provenance is no object");
-  recording.provenance = store::dump_json(manifest["provenance"]);
-  read_settings(store::dump_json(manifest.at("config")), "the trace's config", recording.config);
+  recording.provenance = dump_json(manifest["provenance"]);
+  read_settings(dump_json(manifest.at("config")), "the trace's config", recording.config);
 }
 
 }  // namespace
@@ -82,7 +83,7 @@ Recording Recording::create(const fs::path& path, const Config& config,
                    {"ranks", ranks},
                    {"config", store::parse_json(write_config(config))},
                    {"provenance", store::parse_json(provenance)}};
-  manifest["crc32"] = store::crc32(store::dump_json(manifest));
+  manifest["crc32"] = store::crc32(dump_json(manifest));
   at(path, [&] {
     fs::path target = fs::absolute(path).lexically_normal();
     if (!target.has_filename()) target = target.parent_path();
@@ -92,7 +93,7 @@ Recording Recording::create(const fs::path& path, const Config& config,
     const fs::path draft = target.parent_path() / concat(".gradaudit-draft-", getpid());
     fs::create_directories(draft);
     try {
-      store::write_file(draft / kManifest, store::dump_json(manifest, 2) + "\n");
+      store::write_file(draft / kManifest, dump_json(manifest, 2) + "\n");
       if (!rename_to_new(draft, target)) {
         throw TraceError("cannot make it: " + std::generic_category().message(errno));
       }

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstring>
 
+#include "src/json.h"
 #include "src/store/files.h"
 #include "src/text.h"
 

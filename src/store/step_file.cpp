@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "src/json.h"
 #include "src/store/fields.h"
 #include "src/store/files.h"
 #include "src/store/safetensors.h"
@@ -30,6 +31,18 @@ struct Fields<Compilation> {
     field("graphs", compilation.graphs);
     field("graph_breaks", compilation.graph_breaks);
     field("skipped_cuda_graphs", compilation.skipped_cuda_graphs);
+    field("graphs_run", compilation.graphs_run);
+    field("backends", compilation.backends);
+  }
+};
+
+template <>
+struct Fields<Calls> {
+  static void each(auto& calls, auto field) {
+    field("compared", calls.compared);
+    field("replays", calls.replays);
+    field("other_replays", calls.other_replays);
+    field("first_name", calls.first_name);
   }
 };
 
@@ -63,18 +76,19 @@ struct Fields<Facts> {
     field("optimized", facts.optimized);
     field("replicas", facts.replicas);
     field("replays", facts.replays);
+    field("functions", facts.functions);
     field("captures", facts.captures);
+    field("asked_role", facts.asked_role);
     field("watched_late", facts.watched_late);
     field("limits", facts.limits);
     field("replay_steps", facts.replay_steps);
     field("asked_if_capturing", facts.asked_if_capturing);
     field("dropouts", facts.dropouts);
     field("dropouts_left_out", facts.dropouts_left_out);
-    field("has_other_reference", facts.has_other_reference);
+    field("draws", facts.draws);
     field("hides_micro_batches", facts.hides_micro_batches);
     field("batch_norms", facts.batch_norms);
     field("compilation", facts.compilation);
-    field("compiles_same_loop", facts.compiles_same_loop);
     field("nodes_before", facts.nodes_before);
     field("nodes_after", facts.nodes_after);
     field("failure", facts.failure);

@@ -1,173 +1,54 @@
 #include "src/store/transport.h"
 
-#include "src/store/fields.h"
+#include <nlohmann/json.hpp>
+
 #include "src/store/step_file.h"
 
-namespace gradaudit::store {
-
-template <>
-struct Fields<LogLimits> {
-  static void each(auto& limits, auto field) {
-    field("records", limits.records);
-    field("value_bytes", limits.value_bytes);
-    field("value_replays", limits.value_replays);
+// nlohmann/json 3.11 does not know std::optional.
+template <typename Value>
+struct nlohmann::adl_serializer<std::optional<Value>> {
+  static void to_json(json& out, const std::optional<Value>& value) {
+    out = value ? json(*value) : json();
+  }
+  static void from_json(const json& in, std::optional<Value>& value) {
+    if (!in.is_null()) value = in.get<Value>();
   }
 };
 
 template <>
-struct Fields<Jitter> {
-  static void each(auto& jitter, auto field) {
-    field("seed", jitter.seed);
-    field("mirrored", jitter.mirrored);
-    field("first_step", jitter.first_step);
+struct nlohmann::adl_serializer<gradaudit::SharedSketch> {
+  static void to_json(json& out, const gradaudit::SharedSketch& sketch) { out = *sketch; }
+  static void from_json(const json& in, gradaudit::SharedSketch& sketch) {
+    sketch = gradaudit::SharedSketch(in.get<gradaudit::Sketch>());
   }
 };
-
-template <>
-struct Fields<Variant> {
-  static void each(auto& variant, auto field) {
-    field("capturing_steps", variant.capturing_steps);
-    field("without_dropout", variant.without_dropout);
-  }
-};
-
-template <>
-struct Fields<RunPlan> {
-  static void each(auto& plan, auto field) {
-    field("role", plan.role);
-    field("purpose", plan.purpose);
-    field("last_step", plan.last_step);
-    field("keep", plan.keep);
-    field("keep_step", plan.keep_step);
-    field("limits", plan.limits);
-    field("jitter", plan.jitter);
-    field("variant", plan.variant);
-    field("stage", plan.stage);
-    field("tape_captures", plan.tape_captures);
-    field("tape_from", plan.tape_from);
-  }
-};
-
-template <>
-struct Fields<Use> {
-  static void each(auto& use, auto field) {
-    field("argument", use.argument);
-    field("position", use.position);
-    field("storage", use.storage);
-    field("offset", use.offset);
-    field("shape", use.shape);
-    field("strides", use.strides);
-    field("dtype", use.dtype);
-    field("on_host", use.on_host);
-    field("slot", use.slot);
-  }
-};
-
-template <>
-struct Fields<Setting> {
-  static void each(auto& setting, auto field) {
-    field("name", setting.name);
-    field("text", setting.text);
-    field("type", setting.type);
-  }
-};
-
-template <>
-struct Fields<Op> {
-  static void each(auto& op, auto field) {
-    field("name", op.name);
-    field("overload", op.overload);
-    field("settings", op.settings);
-    field("inputs", op.inputs);
-    field("outputs", op.outputs);
-    field("source", op.source);
-    field("origin", op.origin);
-    field("probe", op.probe);
-    field("graph", op.graph);
-    field("escaped", op.escaped);
-    field("is_view", op.is_view);
-    field("is_random", op.is_random);
-    field("in_hook", op.in_hook);
-    field("in_backward", op.in_backward);
-    field("stream", op.stream);
-  }
-};
-
-template <>
-struct Fields<Bindings> {
-  static void each(auto& bindings, auto field) {
-    field("storages", bindings.storages);
-    field("flags", bindings.flags);
-  }
-};
-
-template <>
-struct Fields<TapedGraph> {
-  static void each(auto& graph, auto field) {
-    field("ops", graph.ops);
-    field("stream", graph.stream);
-    field("before", graph.before);
-    field("after", graph.after);
-  }
-};
-
-template <>
-struct Fields<Event> {
-  static void each(auto& event, auto field) {
-    field("type", event.type);
-    field("index", event.index);
-    field("step", event.step);
-    field("inside_step", event.inside_step);
-    field("replay", event.replay);
-    field("bindings", event.bindings);
-    field("stream", event.stream);
-  }
-};
-
-template <>
-struct Fields<FreedUse> {
-  static void each(auto& freed, auto field) {
-    field("storage", freed.storage);
-    field("op", freed.op);
-    field("step", freed.step);
-  }
-};
-
-template <>
-struct Fields<Fingerprint> {
-  static void each(auto& print, auto field) {
-    field("hash", print.hash);
-    field("nonfinite_hash", print.nonfinite_hash);
-    field("mask_hash", print.mask_hash);
-    field("nans", print.nans);
-    field("infinities", print.infinities);
-    field("masked", print.masked);
-    field("norm", print.norm);
-    field("unmasked_norm", print.unmasked_norm);
-    field("largest", print.largest);
-    field("sketch", print.sketch);
-    field("mask_sketch", print.mask_sketch);
-  }
-};
-
-template <>
-struct Fields<Tape> {
-  static void each(auto& tape, auto field) {
-    field("ops", tape.ops);
-    field("graphs", tape.graphs);
-    field("freed", tape.freed);
-    field("events", tape.events);
-    field("fingerprints", tape.fingerprints);
-    field("released", tape.released);
-  }
-};
-
-}  // namespace gradaudit::store
 
 namespace gradaudit {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Site, name, kind)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Source, file, line, code)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LogLimits, records, value_bytes, value_replays)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Jitter, number, audit_seed, first_step)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunPlan, role, purpose, last_step, keep, keep_step, limits,
+                                   note_layers, tape_captures, tape_from, stage, jitter,
+                                   capturing_steps, without_dropout)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Use, argument, position, storage, offset, shape, strides, dtype,
+                                   on_host, slot)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Setting, name, text, type)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Op, name, overload, settings, inputs, outputs, source, origin,
+                                   probe, graph, escaped, is_view, is_random, in_hook, in_backward,
+                                   stream)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Bindings, storages, flags)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TapedGraph, ops, stream, before, after)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Event, type, index, step, inside_step, replay, bindings, stream)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FreedUse, storage, op, step)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fingerprint, hash, nonfinite_hash, mask_hash, nans, infinities,
+                                   masked, norm, unmasked_norm, largest, sketch, mask_sketch)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tape, ops, graphs, freed, events, fingerprints, released)
+
 namespace {
 
-using store::Json;
+using Json = nlohmann::json;
 
 // CBOR, unlike JSON text, keeps NaNs and every byte of a name.
 std::string to_bytes(const Json& json) {
@@ -179,17 +60,17 @@ std::string to_bytes(const Json& json) {
 }  // namespace
 
 std::string pack(const RunPlan& plan) {
-  return to_bytes(store::encode(plan));
+  return to_bytes(Json(plan));
 }
 
 RunPlan unpack_plan(std::string_view bytes) {
-  return store::decoded<RunPlan>(Json::from_cbor(bytes));
+  return Json::from_cbor(bytes).get<RunPlan>();
 }
 
 std::string pack(const Trace& trace) {
   Json steps = Json::array({store::encode_step({0, trace.start}, trace)});
   for (const Step& step : trace.steps) steps.push_back(store::encode_step(step, trace));
-  return to_bytes({{"steps", std::move(steps)}, {"tape", store::encode(trace.tape)}});
+  return to_bytes({{"steps", std::move(steps)}, {"tape", trace.tape}});
 }
 
 Trace unpack_trace(std::string_view bytes) {
@@ -201,7 +82,7 @@ Trace unpack_trace(std::string_view bytes) {
   }
   trace.start = std::move(trace.steps.at(0).records);
   trace.steps.erase(trace.steps.begin());
-  store::decode(json.at("tape"), trace.tape);
+  json.at("tape").get_to(trace.tape);
   return trace;
 }
 

@@ -3,6 +3,8 @@
 #include <cstring>
 
 #include "checks/audit.h"
+#include "checks/runs/stored.h"
+#include "src/json.h"
 #include "src/store/files.h"
 #include "src/store/step_file.h"
 
@@ -20,7 +22,7 @@ std::string sealed(std::string bytes) try {
   nlohmann::json& metadata = header.at("__metadata__");
   metadata["crc32"] =
       std::to_string(store::crc32(data, store::crc32(metadata.at("gradaudit").get<std::string>())));
-  const std::string text = store::dump_json(header);
+  const std::string text = dump_json(header);
   length = text.size();
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text + data;
 } catch (const std::exception&) {
@@ -28,17 +30,14 @@ std::string sealed(std::string bytes) try {
 }
 
 // Against itself with its records one place on.
-void compare_with_shifted(const Trace& trace, Config::Check check) {
-  auto shifted = std::make_shared<Trace>(trace);
-  std::vector<Record>& records = shifted->steps[0].records;
+void compare_with_shifted(const Trace& trace, Check check, bool has_other_reference) {
+  Trace shifted = trace;
+  std::vector<Record>& records = shifted.steps[0].records;
   for (std::size_t i = 1; i < records.size(); ++i) {
     std::swap(records[i - 1].fingerprint, records[i].fingerprint);
   }
-  const Config config{.check = check};
-  Parity parity =
-      compare_runs(config, std::make_shared<Trace>(trace), shifted, std::make_shared<Trace>());
-  Runs runs;
-  const Report report = conclude(config, runs, parity);
+  const Report report =
+      audit({.checks = {check}}, stored_runs(trace, std::move(shifted)), {has_other_reference});
   to_json(report);
   to_text(report);
 }
@@ -47,7 +46,7 @@ void compare_with_shifted(const Trace& trace, Config::Check check) {
 }  // namespace gradaudit
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  using gradaudit::Config;
+  using gradaudit::Check;
   gradaudit::Trace trace;
   try {
     gradaudit::Step step = gradaudit::store::decode_step(
@@ -56,8 +55,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   } catch (const gradaudit::TraceError&) {
     return 0;
   }
-  for (const auto check : {Config::Check::Parity, Config::Check::Accumulation}) {
-    gradaudit::compare_with_shifted(trace, check);
+  for (const auto check : {Check::Parity, Check::Accumulation}) {
+    for (const bool other : {false, true}) gradaudit::compare_with_shifted(trace, check, other);
   }
   return 0;
 }

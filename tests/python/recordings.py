@@ -7,7 +7,7 @@ from unittest import mock
 
 from gradaudit._audit.recording import plans
 from gradaudit._native import core
-from gradaudit._run.open_run import Execution
+from gradaudit._runners.scripts.runner import ScriptRunner
 from gradaudit._runners.setup import prepare
 from loops import ROOT
 
@@ -16,10 +16,10 @@ PLAIN = ROOT / "examples/scripts/plain.py"
 
 def record(path, *arguments, script=PLAIN, noise=False, **settings):
     with ExitStack() as stack:
-        setup = prepare(None, {"train": {"script": [script, *arguments]}, **settings}, stack)
+        setup, loops = prepare(None, {"train": {"script": [script, *arguments]}, **settings}, stack)
         stack.enter_context(mock.patch.multiple(sys, argv=[], path=list(sys.path)))
         recording = core.Recording.create(path, setup.config, json.dumps({}), 1)
         for number, plan in enumerate(plans(setup.config.seed, noise=noise)):
             writer = core.RunWriter(recording.folder(0, number))
-            writer.finish(Execution(setup, plan, writer=writer).run())
+            ScriptRunner(setup, loops.train, writer).answer(plan)
     return path

@@ -19,6 +19,7 @@ from torch.optim import optimizer as optimizer_hooks
 
 import gradaudit
 from gradaudit._native import core
+from gradaudit._torch import patching
 from loops import assert_bitwise, decay_rate_at_step_4, loop, mlp
 
 
@@ -34,9 +35,11 @@ def process_state():
         torch.random,
         torch._higher_order_ops.utils,
         torch._TorchCompileInductorWrapper,
+        torch._dynamo.output_graph.OutputGraph,
     ]
     return {
         "attributes": [{name: id(x) for name, x in vars(owner).items()} for owner in patchable],
+        "patches": list(patching.in_force),
         "rng functions": (torch.get_rng_state, torch.cuda.get_rng_state),
         "hooks": [
             len(hooks)
@@ -96,6 +99,7 @@ def test_an_exception_in_any_run(error, place, call, device):
     gradaudit.audit(failing_loop(error, -1, place, call, kept), device=device)
     before, runs, raised = process_state(), len(kept), 0
     assert runs > 10
+    assert before["patches"] == []
     for number in range(runs):
         kept = []
         try:

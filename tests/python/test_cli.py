@@ -54,8 +54,9 @@ def test_loops_are_found_beside_the_config_and_flags_win(folder, capsys):
     config = folder / "audit.yaml"
     config.write_text("train: train.py:bad\nreference: train.py:bad\nbackend: replay\ndevice: cpu")
     assert main(["run", str(config)]) == 1
-    assert main(["run", str(config), "--backend", "eager"]) == 0
-    assert "PASS  eager vs eager" in capsys.readouterr().out
+    assert "FAIL  eager vs replay" in capsys.readouterr().out
+    assert main(["run", str(config), "--backend", "eager"]) == 3
+    assert "nothing sets the two runs apart" in capsys.readouterr().out
     assert str(folder) not in sys.path
 
 

@@ -193,6 +193,27 @@ def test_a_failure_names_the_stage_the_nodes_and_the_line():
     )
 
 
+def sin_to_cos(graph, _inputs):
+    for node in graph.graph.find_nodes(op="call_method", target="sin"):
+        node.target = "cos"
+    graph.recompile()
+    return graph.forward
+
+
+def test_the_fault_of_another_backend_is_not_laid_on_inductor():
+    def prepare(run, model):
+        def forward(x):
+            return model(x).sin()
+
+        return forward if run.is_reference else torch.compile(forward, backend=sin_to_cos)
+
+    report = gradaudit.audit(model_loop(prepare=prepare), device="cpu")
+    assert report.findings[0].evidence["stage"] == "backend"
+    assert str(report).startswith("FAIL  eager vs compile: ")
+    assert "sin_to_cos" in str(report)
+    assert "PyTorch" not in report.findings[0].fix
+
+
 class OnlyTraced(WrongWhenTraced):
     needs_compiler = False
 

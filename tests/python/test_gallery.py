@@ -40,5 +40,5 @@ def test_the_twin_passes(cause, bug, device):
 
 
 def test_the_docs_pages_are_the_gallerys():
-    pages = runpy.run_path(str(ROOT / "scripts/cause_pages.py"))["pages"]()
+    pages = runpy.run_path(str(ROOT / "scripts/generate.py"))["pages"]()
     assert {path: path.read_text() for path in (ROOT / "docs/causes").iterdir()} == pages

@@ -106,7 +106,7 @@ def test_the_call_wins_over_markers_and_they_over_options_and_configs(project):
             "sub/test_settings": HEAD
             + """
 def test_option(assert_parity):
-    report = assert_parity(good, config="a.yaml").to_dict()
+    report = assert_parity(good, reference=loop(), config="a.yaml").to_dict()
     assert (report["backend"], report["coverage"]["steps"]) == ("eager", 5)
 
 @pytest.mark.gradaudit(backend="replay", steps={"to": 5})
@@ -117,7 +117,9 @@ class TestMarked:
         assert (report["backend"], report["coverage"]["steps"]) == ("replay", 4)
 
     def test_call(self, assert_parity):
-        assert assert_parity(bad, backend="eager").coverage["steps"] == 5
+        assert assert_parity(good, steps={"to": 6}).coverage["steps"] == 6
+        with pytest.raises(AssertionError, match="nothing sets the two runs apart"):
+            assert_parity(bad, backend="eager")
 
 def test_other():
     pass

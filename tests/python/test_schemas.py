@@ -2,10 +2,12 @@
 
 import json
 import re
+import runpy
 
 import pytest
 
 from gradaudit import ConfigError
+from gradaudit._backends import BACKENDS
 from gradaudit._cli import main
 from gradaudit._native import core
 from loops import ROOT
@@ -61,6 +63,8 @@ def test_the_sample_configs_fit(validator):
         "probes: {match: a, kinds: []}",
         "allow: [{match: a}]",
         "steps: {until: 3}",
+        "check: []",
+        "check: [parity, [accumulation]]",
     ],
 )
 def test_both_refuse(text, validator):
@@ -73,12 +77,12 @@ def test_both_refuse(text, validator):
     ("text", "path"),
     [
         ("{%s: 1}", "properties"),
-        ("backend: %s", "properties/backend/enum"),
-        ("check: %s", "properties/check/enum"),
+        ("backend: %s", "definitions/backend/enum"),
+        ("check: %s", "definitions/check/enum"),
         ("compile: {%s: 1}", "properties/compile/properties"),
         ("probes: {%s: 1}", "definitions/rule/properties"),
         ("probes: {kinds: %s}", "definitions/kind/enum"),
-        ("allow: {cause: %s}", "definitions/allowance/properties/cause/enum"),
+        ("allow: {cause: %s}", "definitions/cause/enum"),
     ],
 )
 def test_both_know_the_same_words(text, path, validator):
@@ -88,3 +92,15 @@ def test_both_know_the_same_words(text, path, validator):
     with pytest.raises(ConfigError, match="use one of") as error:
         core.Config().read_settings(text % ("z" * 40), "sample")
     assert set(str(error.value).partition("use one of ")[2].split(", ")) == set(words)
+
+
+def test_the_schemas_lists_are_the_cores():
+    schemas = runpy.run_path(str(ROOT / "scripts/generate.py"))["schemas"]()
+    assert {path: path.read_text() for path in schemas} == schemas
+    for path in schemas:
+        causes = json.loads(path.read_text())["definitions"]["cause"]
+        assert causes.get("enum", causes.get("examples")) == core.words()["cause"]
+
+
+def test_every_backend_that_a_config_can_name_has_a_class():
+    assert {"auto", *BACKENDS} == set(core.words()["backend"])

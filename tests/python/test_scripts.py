@@ -3,11 +3,11 @@
 import textwrap
 
 import pytest
-import torch
 
 import gradaudit
 from gradaudit._cli import main
 from gradaudit._errors import RemoteError
+from gradaudit._native import core
 from loops import ROOT
 from recordings import PLAIN, record
 
@@ -32,9 +32,11 @@ def traced(tmp_path):
     def trace(code, *arguments, **settings):
         (tmp_path / "train.py").write_text(HEAD + textwrap.dedent(code))
         path = tmp_path / f"trace{len(list(tmp_path.iterdir()))}"
-        return gradaudit.load_trace(
+        stored = gradaudit.load_trace(
             record(path, *arguments, script=tmp_path / "train.py", **settings)
         )
+        assert stored.error is None
+        return stored
 
     return trace
 
@@ -76,7 +78,7 @@ def test_every_root_is_watched_and_every_update_ends_a_step(traced):
 
 
 @pytest.mark.parametrize("how", ["function", "module", "in place", "by the backend"])
-def test_compiled_code_has_the_same_sites(how, traced):
+def test_compiled_code_has_the_same_sites(how, traced, tmp_path):
     code = """
         model = Net()
         optimizer = torch.optim.SGD(model.parameters())
@@ -88,13 +90,14 @@ def test_compiled_code_has_the_same_sites(how, traced):
         for x in torch.randn(2, 8, 4):
             call(x).sum().backward()
             optimizer.step()
-        counts = torch._dynamo.utils.counters
-        assert bool(counts["stats"]["unique_graphs"]) == (sys.argv[1] != "eager"), counts
-        assert not counts["graph_break"]
         """
     settings = {"backend": "compile", "compile": {"backend": "eager"}} if "by" in how else {}
-    torch._dynamo.utils.counters.clear()
     eager, compiled = traced(code, "eager"), traced(code, how, **settings)
+    of_eager, of_compiled = (
+        core.Recording.open(tmp_path / name).read(0, 0).facts.compilation
+        for name in ("trace1", "trace2")
+    )
+    assert (of_eager.graphs_run, of_compiled.graphs_run, of_compiled.graph_breaks) == (0, 1, 0)
     for kind in ("input", "value", "grad", "final_grad", "state"):
         assert seen(compiled.steps[1], kind) == seen(eager.steps[1], kind) != set()
         assert seen(compiled.steps[0], kind) >= seen(eager.steps[0], kind) - {"model"}

@@ -8,14 +8,14 @@ from torch import nn
 
 import gradaudit
 from gradaudit._native import core
-from gradaudit._run.open_run import execute
+from gradaudit._runners.choice import answer
 from gradaudit._runners.setup import prepare
 from loops import adam, assert_bitwise, batches, loop, mlp, sgd, where
 
 
 def reference_records(train, device="cpu", step=0):
-    setup = prepare(None, {"train": train, "device": device}, None)
-    trace = execute(setup, core.RunPlan(core.Role.REFERENCE), lambda *_: None)
+    setup, loops = prepare(None, {"train": train, "device": device}, None)
+    trace = answer(setup, loops, core.RunPlan(core.Role.REFERENCE))
     return trace.steps[step].records
 
 

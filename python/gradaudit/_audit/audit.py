@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,18 @@ from gradaudit._files import write_text
 from gradaudit._native import core
 from gradaudit._probes.inspection import GraphDump
 from gradaudit._report.report import Report
-from gradaudit._run.open_run import Execution, Progress, execute
+from gradaudit._run.open_run import OpenRun
 from gradaudit._run.run import Run
+from gradaudit._run.steps import StepListener
+from gradaudit._runners.choice import answer
 from gradaudit._runners.process_wide import with_determinism
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
 from gradaudit._runners.ranks.lockstep import audit_together
 from gradaudit._runners.scripts.script import Script
-from gradaudit._runners.setup import ConfigSource, Setup, prepare
+from gradaudit._runners.setup import ConfigSource, Loops, Setup, prepare
+
+# Told the purpose of the run, and the step that begins (None before the first).
+Progress = Callable[[str, int | None], None]
 
 # Seeds, patches and the audit's recorder belong to the whole process.
 _one_at_a_time = threading.Lock()
@@ -61,51 +67,73 @@ def run_audit(
         raise ConfigError("another audit is running in this process; audits cannot overlap")
     with ExitStack() as stack:
         stack.callback(_one_at_a_time.release)
-        setup = prepare(config, settings, stack)
-        for loop in (setup.train, setup.reference):
+        setup, loops = prepare(config, settings, stack)
+        for loop in loops:
             if not isinstance(loop, Script):
                 _require_loop(loop)
-        if dump_folder and isinstance(setup.train, Script):
+        if dump_folder and isinstance(loops.train, Script):
             raise ConfigError("--dump-graphs needs a loop that is a function, not a script")
         stack.callback(torch.compiler.reset)  # What it compiles has probes, and our settings.
         exchange = stack.enter_context(between_ranks()) if is_distributed() else None
         dump_folder = dump_folder if setup.rank == 0 else None
         return with_determinism(
-            setup, lambda chosen: _audit(chosen, progress, dump_folder, exchange)
+            setup, lambda chosen: _audit(chosen, loops, progress, dump_folder, exchange)
         )
 
 
 def _audit(
-    setup: Setup, progress: Progress, dump_folder: Path | None, exchange: Exchange | None
+    setup: Setup,
+    loops: Loops,
+    progress: Progress,
+    dump_folder: Path | None,
+    exchange: Exchange | None,
 ) -> Report:
     dump = None if dump_folder is None else GraphDump(dump_folder)
-    unused = [dump]
+    unused = [dump] if dump else []
 
     def run(plan: core.RunPlan) -> core.Trace:
-        is_first_candidate = plan.role == core.Role.CANDIDATE and unused
-        return execute(
-            setup, plan, progress, unused.pop() if is_first_candidate else None, exchange
-        )
+        def on_open(opened: OpenRun) -> None:
+            opened.step_listeners.append(_Showing(progress, plan.purpose))
+            if plan.role == core.Role.CANDIDATE and unused:
+                opened.graphs.listeners.insert(0, unused.pop())
 
+        progress(plan.purpose, None)
+        return answer(setup, loops, plan, on_open, exchange)
+
+    audit_with = partial(
+        core.audit,
+        setup.config,
+        has_other_reference=loops.reference != loops.train,
+        is_script=isinstance(loops.train, Script),
+    )
     if exchange is None:
-        report = Report(core.audit(setup.config, run))
+        report = Report(audit_with(run))
     else:
-        report = audit_together(setup.config, exchange, run)
+        report = audit_together(setup.config, exchange, run, audit_with)
     if dump:
         sites = [(f.site, f.kind) for f in report.findings if f.site and f.kind]
         dump.write(sites[0] if sites else None)
         if report.coverage["compiled_graphs"] and exchange is None:  # It takes one more run.
-            _dump_aten_graphs(setup, progress, dump.folder)
+            _dump_aten_graphs(setup, loops, progress, dump.folder)
     return report
 
 
-def _dump_aten_graphs(setup: Setup, progress: Progress, folder: Path) -> None:
+def _dump_aten_graphs(setup: Setup, loops: Loops, progress: Progress, folder: Path) -> None:
     plan = core.RunPlan(core.Role.BARE)
-    plan.purpose, plan.stage = "candidate, for its ATen graphs", core.Stage.AOT_AUTOGRAD
-    execution = Execution(setup, plan, progress, None)
-    execution.run()
-    for number, (graph, phase) in enumerate(execution.aten_graphs.items(), start=1):
+    plan.stage = core.Stage.AOT_AUTOGRAD
+    progress("candidate, for its ATen graphs", None)
+    runs: list[OpenRun] = []
+    answer(setup, loops, plan, runs.append)
+    for number, (graph, phase) in enumerate(runs[0].aten_graphs.items(), start=1):
         write_text(folder / f"aten{number}.{phase}.py", graph.print_readable(print_output=False))
+
+
+class _Showing(StepListener):
+    def __init__(self, progress: Progress, purpose: str) -> None:
+        self._show = partial(progress, purpose)
+
+    def step_begins(self, step: int) -> None:
+        self._show(step)
 
 
 def _require_loop(loop: Callable[..., object]) -> None:

@@ -6,12 +6,12 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import datetime, timezone
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import gradaudit
 from gradaudit._errors import RemoteError
 from gradaudit._native import core
 from gradaudit._runners.process_wide import with_determinism
@@ -31,16 +31,17 @@ def record(
 ) -> tuple[int, int]:
     """Returns how many steps were stored, and the most records that one of them lost."""
     with ExitStack() as stack:
-        setup = prepare(config, {**settings, "reference": None}, stack)
+        setup, (script, _) = prepare(config, {**settings, "reference": None}, stack)
+        assert isinstance(script, Script)
         exchange = stack.enter_context(between_ranks()) if is_distributed() else None
         if setup.rank == 0:
-            provenance = json.dumps(_provenance(setup))
+            provenance = json.dumps(_provenance(setup, script))
             core.Recording.create(path, setup.config, provenance, exchange.size if exchange else 1)
         if exchange:
             exchange.gather(b"")
         recording = core.Recording.open(path.absolute())
         lost = with_determinism(
-            setup, lambda chosen: _record_runs(chosen, recording, exchange, noise)
+            setup, lambda chosen: _record_runs(chosen, script, recording, exchange, noise)
         )
         return len(list(recording.folder(setup.rank, 0).glob("step*"))), lost
 
@@ -50,17 +51,16 @@ def plans(seed: int, *, noise: bool) -> Iterator[core.RunPlan]:
     for number in range(1 + core.NOISE_RUNS * noise):
         plan = core.RunPlan(core.Role.CANDIDATE)
         plan.log_records = _LOG_RECORDS
+        plan.note_layers = number == 0
         if number > 0:
-            plan.jitter = core.jitter_of_run(number - 1, seed, 0)
+            plan.jitter = core.Jitter(number - 1, seed, 0)
             plan.stage = core.Stage.NONE
         yield plan
 
 
 def _record_runs(
-    setup: Setup, recording: core.Recording, exchange: Exchange | None, noise: bool
+    setup: Setup, script: Script, recording: core.Recording, exchange: Exchange | None, noise: bool
 ) -> int:
-    script = setup.train
-    assert isinstance(script, Script)
     lost = 0
     for number, plan in enumerate(plans(setup.config.seed, noise=noise)):
 
@@ -77,12 +77,10 @@ def _record_runs(
     return lost
 
 
-def _provenance(setup: Setup) -> dict[str, Any]:
-    script = setup.train
-    assert isinstance(script, Script)
+def _provenance(setup: Setup, script: Script) -> dict[str, Any]:
     is_cuda = setup.device.type == "cuda"
     return {
-        "gradaudit": gradaudit.__version__,
+        "gradaudit": metadata.version("gradaudit"),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda if is_cuda else None,

@@ -1,4 +1,4 @@
-"""What `run.capture` does in a candidate run. A new backend joins `BACKENDS`."""
+"""What `run.capture` does in a candidate run. A new backend joins `BACKENDS` and src/backend.h."""
 
 from gradaudit._backends.backend import Backend
 from gradaudit._backends.compile import CompileBackend, ReduceOverheadBackend

@@ -17,7 +17,7 @@ class Backend:
         self.device = device
         self.graphs = graphs
 
-    def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def capture(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
         return function
 
     def limits(self) -> list[str]:

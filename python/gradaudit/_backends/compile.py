@@ -13,7 +13,7 @@ from gradaudit._errors import ConfigError
 class CompileBackend(Backend):
     mode: str | None = None
 
-    def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def capture(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
         setting = self.config.compile
         arguments = json.loads(setting.text) if setting else {}
         if self.mode and arguments.get("options"):

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 
 from gradaudit._backends.backend import Backend
 from gradaudit._errors import NotCapturableError
+from gradaudit._native import core
 from gradaudit._torch import tree
+from gradaudit._torch.graphs import Graphs
 
 
 class Graph(Protocol):
@@ -16,10 +19,19 @@ class Graph(Protocol):
 
 
 class GraphBackend(Backend, ABC):
-    inside_call = False
+    def __init__(self, config: core.Config, device: torch.device, graphs: Graphs) -> None:
+        super().__init__(config, device, graphs)
+        self.inside_call = False
+        self._first_names: WeakKeyDictionary[_Graphed, str] = WeakKeyDictionary()
 
-    def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return _Graphed(self, function)
+    def capture(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        earlier = (first for old, first in self._first_names.items() if old.function == function)
+        first_name = next(earlier, "")
+        graphed = _Graphed(self, function, name)
+        self._first_names[graphed] = first_name or name
+        for listener in self.graphs.listeners:
+            listener.function_captured(name, first_name)
+        return graphed
 
     def warm_up(self, call: Callable[[], Any]) -> Any:
         return call()
@@ -30,9 +42,10 @@ class GraphBackend(Backend, ABC):
 
 
 class _Graphed:
-    def __init__(self, backend: GraphBackend, function: Callable[..., Any]) -> None:
+    def __init__(self, backend: GraphBackend, function: Callable[..., Any], name: str) -> None:
         self._backend = backend
-        self._function = function
+        self._name = name
+        self.function = function
         self._warm_ups_left = backend.config.warmup
         self._graph: Graph | None = None
         self._buffers: dict[str, torch.Tensor] = {}
@@ -40,8 +53,12 @@ class _Graphed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         backend = self._backend
-        if backend.inside_call or backend.graphs.capturing:  # It is part of the outer graph.
-            return self._function(*args, **kwargs)
+        is_nested = backend.inside_call or backend.graphs.capturing
+        own: Literal["eagerly", "by replay"] = "eagerly" if self._warm_ups_left else "by replay"
+        for listener in backend.graphs.listeners:
+            listener.function_called(self._name, "nested" if is_nested else own)
+        if is_nested:
+            return self.function(*args, **kwargs)
         backend.inside_call = True
         try:
             return self._call(args, kwargs)
@@ -51,11 +68,11 @@ class _Graphed:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._warm_ups_left > 0:
             self._warm_ups_left -= 1
-            return self._backend.warm_up(lambda: self._function(*args, **kwargs))
+            return self._backend.warm_up(lambda: self.function(*args, **kwargs))
         if self._graph is None:
             args, kwargs = tree.map_tensors((args, kwargs), _static_copy)
             self._buffers = _arguments(args, kwargs)
-            self._graph, result = self._backend.record(lambda: self._function(*args, **kwargs))
+            self._graph, result = self._backend.record(lambda: self.function(*args, **kwargs))
             # The capture's autograd graph would keep AccumulateGrad nodes alive.
             self._result = tree.map_tensors(
                 result, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad)

@@ -17,7 +17,7 @@ ON_DEVICE = (
 )
 
 
-class Guard:
+class SyncCheck:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.lenient = False
@@ -68,15 +68,15 @@ def _has_dynamic_shape(
 
 
 @contextmanager
-def refusing(device: torch.device) -> Iterator[Guard]:
-    """The caller passes each op to the guard. Reads that reach no op are caught here."""
-    guard = Guard(device)
+def refusing(device: torch.device) -> Iterator[SyncCheck]:
+    """The caller passes each op to the check. Reads that reach no op are caught here."""
+    syncs = SyncCheck(device)
 
     def refused(name: str) -> Callable[..., Any]:
         original = getattr(torch.Tensor, name)
 
         def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if guard.is_on_device(tensor):
+            if syncs.is_on_device(tensor):
                 raise _host_read("printing a tensor" if name == "__repr__" else f".{name}()")
             return original(tensor, *args, **kwargs)
 
@@ -86,14 +86,14 @@ def refusing(device: torch.device) -> Iterator[Guard]:
 
     def unchecked_one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
         # Only its CPU version reads the indices, to check their range.
-        guard.lenient = num_classes >= 0
+        syncs.lenient = num_classes >= 0
         try:
             return one_hot(tensor, num_classes)
         finally:
-            guard.lenient = False
+            syncs.lenient = False
 
     with ExitStack() as stack:
         for name in ("tolist", "numpy", "__repr__"):
             stack.enter_context(patched(torch.Tensor, name, refused(name)))
         stack.enter_context(patched(torch.nn.functional, "one_hot", unchecked_one_hot))
-        yield guard
+        yield syncs

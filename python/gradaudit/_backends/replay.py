@@ -124,7 +124,7 @@ class _Action:
 
 
 class _Recording(OpMode):
-    def __init__(self, graph: _EmulatedGraph, syncs: host_syncs.Guard) -> None:
+    def __init__(self, graph: _EmulatedGraph, syncs: host_syncs.SyncCheck) -> None:
         super().__init__()
         self._graph = graph
         self._syncs = syncs

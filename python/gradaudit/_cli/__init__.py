@@ -1,7 +1,10 @@
-"""The `gradaudit` command. A new subcommand joins `_COMMANDS`."""
+"""The `gradaudit` command.
+
+A new subcommand is a module with `configure` and `main`, which imports torch only when it runs, and
+joins `_COMMANDS`.
+"""
 
 import argparse
-import re
 import sys
 from collections.abc import Sequence
 
@@ -13,9 +16,6 @@ _COMMANDS = {"run": run, "record": record, "diff": diff, "doctor": doctor, "sche
 
 _ERROR = 2
 _INTERRUPTED = 130
-
-# The core has `printable` for this, but errors must also be shown when the core cannot be loaded.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,25 +31,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status: int = _COMMANDS[arguments.command].main(arguments)
-    except (ConfigError, RemoteError) as error:
-        _complain(str(error))
-        return _ERROR
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (Exception, SystemExit) as error:  # A loop's sys.exit(0) must not read as a pass.
-        _complain(_traceback(error))
+        print(_account_of(error), file=sys.stderr)
         return _ERROR
     return status
 
 
-def _complain(text: str) -> None:
-    """Messages quote users' text, which must not steer the terminal."""
-    print(_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text), file=sys.stderr)
-
-
-def _traceback(error: BaseException) -> str:
+def _account_of(error: BaseException) -> str:
     try:
+        from gradaudit._native import core
         from gradaudit._torch.source import user_traceback
-    except ImportError as broken:
+    except ImportError as broken:  # It says how to mend the installation, which comes first.
         return str(broken)
-    return user_traceback(error)
+    text = str(error) if isinstance(error, (ConfigError, RemoteError)) else user_traceback(error)
+    # Messages quote users' text, which must not steer the terminal.
+    return "\n".join(map(core.printable, text.expandtabs().split("\n")))

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from gradaudit._cli import output
-from gradaudit._report.report import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +19,7 @@ def main(arguments: argparse.Namespace) -> int:
     output.check(arguments)
 
     from gradaudit._native import core
+    from gradaudit._report.report import Report
 
     reference, candidate = map(core.Recording.open, (arguments.reference, arguments.candidate))
     config = candidate.config

@@ -3,11 +3,13 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gradaudit._errors import ConfigError
-from gradaudit._report import tensorboard, terminal
-from gradaudit._report.formats import renderer_for
-from gradaudit._report.report import Report
+
+# The formats need NumPy and rich, which `--help` and the other commands should not wait for.
+if TYPE_CHECKING:
+    from gradaudit._report.report import Report
 
 STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -28,14 +30,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def check(arguments: argparse.Namespace) -> None:
     """Refuses what cannot be written before the audit, not after it."""
+    from gradaudit._report import tensorboard
+    from gradaudit._report.formats import renderer_for
+
     for path in arguments.report:
         renderer_for(path)
     if arguments.tensorboard:
         tensorboard.writer_type()
 
 
-def deliver(report: Report, arguments: argparse.Namespace) -> None:
+def deliver(report: "Report", arguments: argparse.Namespace) -> None:
     """A file that cannot be written does not cost the others."""
+    from gradaudit._report import terminal
+
     terminal.show(report._content)
     targets: list[tuple[Path, Callable[[Path], None]]] = []
     targets += [(path, report.write) for path in arguments.report]

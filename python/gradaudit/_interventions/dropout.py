@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from gradaudit._run.open_run import OpenRun
 from gradaudit._torch.patching import patched
 
 
 @contextmanager
-def without_dropout(rates: list[float]) -> Iterator[None]:
+def without_dropout(run: OpenRun) -> Iterator[None]:
+    rates: list[float] = []
     dropout, attention = functional.dropout, functional.scaled_dot_product_attention
 
     def no_dropout(
@@ -36,4 +38,7 @@ def without_dropout(rates: list[float]) -> Iterator[None]:
         patched(functional, "dropout", no_dropout),
         patched(functional, "scaled_dot_product_attention", plain_attention),
     ):
-        yield
+        try:
+            yield
+        finally:
+            run.facts.dropouts_left_out = rates

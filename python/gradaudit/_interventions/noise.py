@@ -5,19 +5,26 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim import Optimizer
 
 from gradaudit._native import core
+from gradaudit._run.open_run import OpenRun
 from gradaudit._torch import internals
 from gradaudit._torch.ops import Call, OpMode
+from gradaudit._torch.updates import UpdateListener
 
 _FLOAT32_ULP_BELOW_ONE = 2.0**-24
 
 
-class Jittering(OpMode):
+@contextmanager
+def jittered(run: OpenRun, jitter: core.Jitter) -> Iterator[None]:
+    steps = run.steps
+    run.updates.listeners.append(_Hyperparameters(jitter, steps.upcoming))
+    with _Results(jitter, lambda: steps.current):
+        yield
+
+
+class _Results(OpMode):
     def __init__(self, jitter: core.Jitter, current_step: Callable[[], int | None]) -> None:
         super().__init__()
         self._jitter = jitter
@@ -41,31 +48,34 @@ class Jittering(OpMode):
         return result
 
 
-@contextmanager
-def jittered_hyperparameters(
-    jitter: core.Jitter, upcoming_step: Callable[[], int]
-) -> Iterator[None]:
+class _Hyperparameters(UpdateListener):
     """Fused and capturable optimizers hold a decay such as 0.999 in float32. That moves 1 - 0.999,
     and with it the moment and the size of the update, by some hundred ulps."""
-    shift = _FLOAT32_ULP_BELOW_ONE * (-1 if jitter.mirrored else 1)
-    originals: list[list[tuple[dict[str, Any], dict[str, Any]]]] = []
 
-    def before(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-        is_due = upcoming_step() >= jitter.first_step
-        groups = list(filter(_has_float32_decays, optimizer.param_groups)) if is_due else []
-        originals.append(
-            [(group, {key: group[key] for key in ("betas", "lr")}) for group in groups]
-        )
-        for group in groups:
-            group["lr"] = group["lr"] * (1 + shift / (1 - float(max(group["betas"]))))
-            group["betas"] = tuple(beta * (1 + shift) for beta in group["betas"])
+    def __init__(self, jitter: core.Jitter, upcoming_step: Callable[[], int]) -> None:
+        self._jitter = jitter
+        self._upcoming_step = upcoming_step
+        # For each optimizer: a group, a key, its own value, and ours.
+        self._changes: dict[Optimizer, list[tuple[dict[str, Any], str, Any, Any]]] = {}
 
-    def after(_optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-        for group, values in originals.pop():
-            group.update(values)
+    def update_begins(self, optimizer: Optimizer, *, is_nested: bool) -> None:
+        self.update_ended(optimizer, is_nested=is_nested)  # Its last one may have raised.
+        if self._upcoming_step() < self._jitter.first_step:
+            return
+        shift = _FLOAT32_ULP_BELOW_ONE * (-1 if self._jitter.mirrored else 1)
+        changes = self._changes[optimizer] = []
+        for group in filter(_has_float32_decays, optimizer.param_groups):
+            shifted = {
+                "lr": group["lr"] * (1 + shift / (1 - float(max(group["betas"])))),
+                "betas": tuple(beta * (1 + shift) for beta in group["betas"]),
+            }
+            changes += [(group, key, group[key], value) for key, value in shifted.items()]
+            group.update(shifted)
 
-    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
-        yield
+    def update_ended(self, optimizer: Optimizer, *, is_nested: bool) -> None:
+        for group, key, own, ours in self._changes.pop(optimizer, []):
+            if group[key] is ours:
+                group[key] = own
 
 
 def _has_float32_decays(group: dict[str, Any]) -> bool:

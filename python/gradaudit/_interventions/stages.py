@@ -1,57 +1,55 @@
 """Stops torch.compile at a stage, and keeps AOTAutograd's graphs for the report."""
 
 import re
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from gradaudit._native import core
+from gradaudit._run.open_run import OpenRun
 from gradaudit._torch import compiler, source
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
-class Staging:
-    def __init__(self, stage: core.Stage) -> None:
-        self._stage = stage
-        self.graphs: dict[GraphModule, str] = {}  # With "forward" or "backward".
+@contextmanager
+def up_to_stage(run: OpenRun, stage: core.Stage) -> Iterator[None]:
+    """It also reaches the user's own calls of torch.compile."""
+    graphs = run.aten_graphs
 
-    def in_force(self) -> AbstractContextManager[Any]:
-        """It also reaches the user's own calls of torch.compile."""
-        if self._stage == core.Stage.AS_WRITTEN:
-            return nullcontext()
-        if self._stage == core.Stage.NONE:
-            stance: Any = torch.compiler.set_stance("force_eager")
-        elif self._stage == core.Stage.AOT_AUTOGRAD:
-            stance = torch.compiler.set_stance(force_backend=compiler.aot_backend(self._keep))
-        else:
-            backend = "eager" if self._stage == core.Stage.DYNAMO else "inductor"
-            stance = torch.compiler.set_stance(force_backend=backend)
-        return stance  # type: ignore[no-any-return]
+    def keep(phase: str, graph: GraphModule, _inputs: list[Any]) -> None:
+        graphs[graph] = phase
 
-    def add_nodes_to(self, facts: core.Facts) -> None:
-        """For each probe, the nodes on either side of it, as far as the next probed tensors."""
-        for graph in self.graphs:
-            observe = torch.ops.gradaudit.observe.default
-            probes = graph.graph.find_nodes(op="call_function", target=observe)
-            probed = {probe.args[0] for probe in probes}
-            order = {node: position for position, node in enumerate(graph.graph.nodes)}
-            for tensor, name, kind, *_ in (probe.args for probe in probes):
-                before = _reach([tensor], lambda node: set(node.all_input_nodes) - probed)  # noqa: B023
-                after = _reach(tensor.users, lambda node: () if node in probed else node.users)  # noqa: B023
-                for is_before, found in ((True, before), (False, after)):
-                    nodes = sorted(filter(_is_aten, found), key=order.__getitem__)
-                    if nodes:
-                        source = _line_of(nodes[-1 if is_before else 0])
-                        facts.add_nodes(
-                            name, kind, is_before, [str(n.target) for n in nodes], source
-                        )
+    if stage == core.Stage.NONE:
+        stance = torch.compiler.set_stance("force_eager")
+    elif stage == core.Stage.AOT_AUTOGRAD:
+        stance = torch.compiler.set_stance(force_backend=compiler.aot_backend(keep))
+    else:
+        backend = "eager" if stage == core.Stage.DYNAMO else "inductor"
+        stance = torch.compiler.set_stance(force_backend=backend)
+    try:
+        with stance:
+            yield
+    finally:
+        for graph in graphs:
+            _add_nodes(graph, run.facts)
 
-    def _keep(self, phase: str, graph: GraphModule, _inputs: list[Any]) -> None:
-        self.graphs[graph] = phase
+
+def _add_nodes(graph: GraphModule, facts: core.Facts) -> None:
+    """For each probe, the nodes on either side of it, as far as the next probed tensors."""
+    probes = graph.graph.find_nodes(op="call_function", target=torch.ops.gradaudit.observe.default)
+    probed = {probe.args[0] for probe in probes}
+    order = {node: position for position, node in enumerate(graph.graph.nodes)}
+    for tensor, name, kind, *_ in (probe.args for probe in probes):
+        before = _reach([tensor], lambda node: set(node.all_input_nodes) - probed)
+        after = _reach(tensor.users, lambda node: () if node in probed else node.users)
+        for is_before, found in ((True, before), (False, after)):
+            if nodes := sorted(filter(_is_aten, found), key=order.__getitem__):
+                line = _line_of(nodes[-1 if is_before else 0])
+                facts.add_nodes(name, kind, is_before, [str(n.target) for n in nodes], line)
 
 
 def _is_aten(node: Node) -> bool:

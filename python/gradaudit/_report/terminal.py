@@ -1,5 +1,6 @@
 """A report on standard output: laid out for a terminal, and `str(report)` anywhere else."""
 
+import io
 import os
 import sys
 
@@ -18,12 +19,13 @@ _MINOR = ("", "nodes", "note", "unseen", "within")
 
 
 def show(content: Content) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     text = content.text
     if sys.stdout.isatty():
         console = Console(color_system=None if os.environ.get("NO_COLOR") else "auto")
         text = render(content, console)
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(text, flush=True)
 
 
 def render(content: Content, console: Console) -> str:

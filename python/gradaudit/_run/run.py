@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
 from gradaudit._errors import ConfigError
 from gradaudit._probes.probe import require_tensor_and_name
-
-if TYPE_CHECKING:
-    from gradaudit._run.open_run import Execution
+from gradaudit._run.open_run import OpenRun
 
 _Function = TypeVar("_Function")
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
@@ -19,36 +17,38 @@ _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 class Run:
     """One run of a training loop. `gradaudit.audit` makes these."""
 
-    def __init__(self, execution: "Execution") -> None:
-        self._execution = execution
+    def __init__(self, run: OpenRun) -> None:
+        self._run = run
 
     @property
     def device(self) -> torch.device:
         """The device under audit."""
-        return self._execution.device
+        return self._run.device
 
     @property
     def is_reference(self) -> bool:
         """True in the eager runs. Loops that capture by themselves branch on it."""
-        return self._execution.is_reference
+        if not torch.compiler.is_dynamo_compiling():  # The eager run will ask too.
+            self._run.asked_role = True
+        return self._run.is_reference
 
     def watch(self, /, *objects: Any, **named: Any) -> None:
         """Attaches probes to modules, optimizers, tensors and anything with a `state_dict()`.
 
         Call it before any capture. A keyword becomes the prefix of its sites' names.
         """
-        self._execution.watch([*(("", thing) for thing in objects), *named.items()])
+        self._run.watch([*(("", thing) for thing in objects), *named.items()])
 
     def capture(self, fn: _Function) -> _Function:
         """The function or module under the backend; in a reference run it stays eager."""
         if not callable(fn):
             raise ConfigError(f"run.capture needs a function or module; got {type(fn).__name__}")
-        return cast(_Function, self._execution.capture(fn))
+        return cast(_Function, self._run.capture(fn))
 
     def probe(self, tensor: _Tensor, name: str) -> _Tensor:
         """Probes one more tensor and its gradient, and returns the same tensor."""
         require_tensor_and_name(tensor, name)
-        self._execution.sites.probe(tensor, name)
+        self._run.sites.probe(tensor, name)
         return tensor
 
     @contextmanager
@@ -58,14 +58,14 @@ class Run:
         try:
             yield
         except BaseException:
-            self._execution.abandon_step()
+            self._run.steps.abandon()
             raise
         self.end_step()
 
     def begin_step(self) -> None:
         """Enters `step()`, for loops that only have callbacks."""
-        self._execution.begin_step()
+        self._run.begin_step()
 
     def end_step(self) -> None:
         """Leaves `step()`."""
-        self._execution.end_step()
+        self._run.end_step()

@@ -7,6 +7,17 @@ from gradaudit._native import core
 from gradaudit._torch.graphs import GraphListener
 
 
+class StepListener:
+    def step_begins(self, step: int) -> None:
+        """Before anything of the step is read."""
+
+    def step_ends(self) -> None:
+        """Before its state is read."""
+
+    def step_recorded(self) -> None:
+        """Of a compared step, once its records are in the trace."""
+
+
 class Steps(GraphListener):
     def __init__(self, config: core.Config, plan: core.RunPlan) -> None:
         self._first = config.first_step
@@ -17,6 +28,8 @@ class Steps(GraphListener):
         self.abandoned: int | None = None  # The step that an exception left, until the next.
         self.replays: Counter[int] = Counter()  # Of each graph, in compared steps.
         self.with_replays: set[int] = set()
+        self.functions: dict[str, core.Calls] = {}  # The captured ones that should make a graph.
+        self._called: set[str] = set()
 
     @property
     def is_compared(self) -> bool:
@@ -45,6 +58,22 @@ class Steps(GraphListener):
         self.replays[number] += self.is_compared
         if self.current is not None:
             self.with_replays.add(self.current)
+
+    def function_captured(self, name: str, first_name: str) -> None:
+        calls = self.functions[name] = core.Calls()
+        calls.first_name = first_name
+
+    def function_called(self, name: str, how: str) -> None:
+        if how == "nested":
+            if name not in self._called:
+                self.functions.pop(name, None)
+            return
+        self._called.add(name)
+        calls = self.functions.setdefault(name, core.Calls())
+        calls.compared += self.is_compared
+        if how == "by replay":
+            calls.replays += self.is_compared
+            calls.other_replays += not self.is_compared
 
     def _stop_at_end(self) -> None:
         if self._end is not None and self._begun >= self._end:

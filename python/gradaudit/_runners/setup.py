@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,16 +25,26 @@ Determinism = Literal["strict", "where possible", "off"]
 
 @dataclass(frozen=True)
 class Setup:
+    """What all runs share. A script's process gets a copy."""
+
     config: core.Config
-    train: Loop
-    reference: Loop
     device: torch.device
     backend: str  # Never "auto".
     determinism: Determinism
     rank: int
 
 
-def prepare(source: ConfigSource, settings: Mapping[str, Any], stack: ExitStack) -> Setup:
+class Loops(NamedTuple):
+    train: Loop
+    reference: Loop
+
+    def of(self, plan: core.RunPlan) -> Loop:
+        return self.reference if plan.role == core.Role.REFERENCE else self.train
+
+
+def prepare(
+    source: ConfigSource, settings: Mapping[str, Any], stack: ExitStack
+) -> tuple[Setup, Loops]:
     """`settings` win over the config. `stack` undoes what importing the loops changes."""
     config = core.Config()
     folder = Path(source).absolute().parent if isinstance(source, (str, os.PathLike)) else None
@@ -54,7 +64,9 @@ def prepare(source: ConfigSource, settings: Mapping[str, Any], stack: ExitStack)
     train = loops["train"]
     determinism: Determinism = "off" if config.deterministic == core.Determinism.OFF else "strict"
     rank = torch.distributed.get_rank() if is_distributed() else 0
-    return Setup(config, train, loops.get("reference", train), device, backend, determinism, rank)
+    return Setup(config, device, backend, determinism, rank), Loops(
+        train, loops.get("reference", train)
+    )
 
 
 def read_config(

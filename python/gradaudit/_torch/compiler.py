@@ -1,4 +1,4 @@
-"""The private names of torch.compile, as `_torch` holds those of the rest of PyTorch.
+"""The private names of torch.compile, as `internals` holds those of the rest of PyTorch.
 
 Dynamo takes seconds to import, so each function imports it.
 """
@@ -151,6 +151,28 @@ def on_compiles(begin: Callable[[], None], end: Callable[[], None]) -> Iterator[
         with suppress(ValueError):  # torch.compiler.reset() has removed them.
             callback_handler.remove_start_callback(on_start)
             callback_handler.remove_end_callback(on_end)
+
+
+def on_graph_runs(on_run: Callable[[object, str], None]) -> AbstractContextManager[None]:
+    """For what is compiled meanwhile. Before each run of a graph, `on_run` is told a key of that
+    graph, and the name of the backend that compiled it."""
+    from torch._dynamo.output_graph import OutputGraph
+
+    compile_graph = OutputGraph.call_user_compiler
+
+    def compile_observed(output: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled: Any = compile_graph(output, *args, **kwargs)
+        if is_tracing_higher_order_op():
+            return compiled
+        key, backend = object(), getattr(output.compiler_fn, "__name__", "unnamed")
+
+        def run(*inputs: Any) -> Any:
+            on_run(key, backend)
+            return compiled(*inputs)
+
+        return run
+
+    return patched(OutputGraph, "call_user_compiler", compile_observed)
 
 
 def aot_backend(

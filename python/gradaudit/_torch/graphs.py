@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -34,6 +34,12 @@ class GraphListener:
     def replayed(self, number: int) -> None:
         """Of a CUDA graph, last of all: it may end the step."""
 
+    def function_captured(self, name: str, first_name: str) -> None:
+        """By a backend that makes graphs. `first_name` is empty unless it was captured before."""
+
+    def function_called(self, name: str, how: Literal["eagerly", "by replay", "nested"]) -> None:
+        """Of a backend's captured function. A nested call is part of another's graph."""
+
 
 @dataclass
 class _OpenCapture:
@@ -55,7 +61,6 @@ class Graphs:
         self.emulating = False  # The replay backend is recording or replaying.
         self.pretending = False  # Code that asks is told that it is being captured.
         self.asked_if_capturing = False
-        self.compiled_before = internals.compile_counts()
         self.end_error: BaseException | None = None  # Of the last capture that could not end.
 
     @contextmanager

@@ -1,10 +1,11 @@
-"""Every private PyTorch name that the package uses, but for the compiler's in `_compiler`."""
+"""Every private PyTorch name that the package uses, but for the compiler's in `compiler`."""
 
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -26,9 +27,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FOLDER = str(Path(torch.__file__).parent) + "/"
 _really_capturing = torch.cuda.graphs._cuda_isCurrentStreamCapturing  # type: ignore[attr-defined]
+_STEP_WITH_HOOKS = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 BACKWARD_START = torch.autograd.graph._engine_run_backward.__code__
-BATCH_DEPENDENT_LAYERS = (_BatchNorm, _DropoutNd, torch.nn.MultiheadAttention, torch.nn.RNNBase)
 
 
 @functools.cache
@@ -254,6 +255,18 @@ def default_store(prefix: str) -> Any:
 def uncompiled_path(path: str) -> str:
     """A name from `named_modules` as it would be if no module were compiled."""
     return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+def stepping_optimizers() -> list[torch.optim.Optimizer]:
+    """Of each `step()` that is in progress on this thread, the innermost first. Dynamo leaves their
+    frames as they are, since a hook that it may not trace is called in a loop there."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _STEP_WITH_HOOKS:
+            found.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return found
 
 
 def run_hook_last(optimizer: torch.optim.Optimizer, hook_id: int) -> None:

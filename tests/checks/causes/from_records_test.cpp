@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "checks/audit.h"
+#include "checks/runs/stored.h"
 #include "tests/records.h"
 
 namespace gradaudit::testing {
@@ -22,10 +23,7 @@ Trace script(int graph) {
 }
 
 std::optional<Cause> cause_of(const Trace& reference, const Trace& candidate) {
-  Parity parity = compare_runs({}, std::make_shared<Trace>(reference),
-                               std::make_shared<Trace>(candidate), std::make_shared<Trace>());
-  Runs runs;
-  return conclude({}, runs, parity).findings.at(0).cause;
+  return audit({}, stored_runs(reference, candidate), {true, true}).findings.at(0).cause;
 }
 
 TEST(FromRecords, AnInputThatRepeatsIsStaleOnlyInAGraph) {

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from gradaudit._native import core
+from gradaudit._run.compiled import CompiledCode
 from gradaudit._run.steps import Steps
 from gradaudit._run.taping.lines import Lines
 from gradaudit._run.watching.watcher import Watcher
-from gradaudit._torch import internals
 from gradaudit._torch.graphs import GraphListener, Graphs
 from gradaudit._torch.ops import Call, OpMode
 
@@ -39,12 +39,14 @@ class TapeRecorder(GraphListener):
         graphs: Graphs,
         watcher: Watcher,
         steps: Steps,
+        compiled: CompiledCode,
     ) -> None:
         self._first_step = plan.tape_from
         self._is_detailed = plan.tape_from is not None
         self._graphs = graphs
         self._watcher = watcher
         self._steps = steps
+        self._compiled = compiled
         self._taper = core.Taper(device.index, self._is_detailed)
         self._lines = Lines()
         self._taped: dict[int, _Graph] = {}
@@ -72,7 +74,7 @@ class TapeRecorder(GraphListener):
         return self._taper.finish()
 
     def capture_began(self, number: int) -> None:
-        if internals.compile_counts().graphs > self._graphs.compiled_before.graphs:
+        if self._compiled.exists:
             return  # A dispatch mode would make compiled code run eagerly.
         graph = _Graph(self._taper.begin_graph(self._bindings()))
         self._taped[number] = graph

@@ -30,6 +30,8 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
     if own is None and declared is torch.nn.Module.forward:
         return lambda: None
 
+    notes_calls = sites.layers is not None
+
     # A bound method keeps the signature. Pickle stores it as a look-up of "forward", and deepcopy
     # binds it to the copy, for which it does nothing.
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,10 +41,14 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
         elif probing:
             sites.observe_all(args, name, Kind.INPUT)
             sites.observe_all(kwargs, name, Kind.INPUT)
+        if probing and notes_calls:
+            sites.note_call(name)
         if own is None:
             output = type(self).forward(self, *args, **kwargs)
         else:
             output = getattr(self, _OWN_FORWARD, own)(*args, **kwargs)
+        if probing and notes_calls:
+            sites.note_call(name)
         if probing:
             for site, tensor in tree.named_tensors(output, name):
                 sites.observe_with_grad(tensor, site)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 
-class Snapshot:
+class Roster:
     """It keeps no tensor alive. A lazy parameter changes its type when it gets its values."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:

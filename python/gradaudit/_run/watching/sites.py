@@ -7,6 +7,7 @@ import torch
 
 from gradaudit._native import core
 from gradaudit._probes.leaves import LeafHooks
+from gradaudit._run.watching.layers import Layers
 from gradaudit._torch import internals, tree
 
 _RECORDER = core.AUDIT_RECORDER
@@ -31,7 +32,7 @@ class Kind:
     SURVIVING_GRAD = core.Kind.SURVIVING_GRAD.value
 
 
-# The sites of the run in progress. Traced code reaches them only through the two functions below,
+# The sites of the run in progress. Traced code reaches them only through the three functions below,
 # which Dynamo calls once and does not look into.
 _current: list["Sites"] = []
 
@@ -45,6 +46,13 @@ def _is_selected(name: str, kind: int) -> bool:
 def _declare(name: str) -> None:
     for sites in _current:
         sites.probed_names.add(name)
+
+
+@internals.constant_when_traced
+def _note_traced_call(name: str) -> None:
+    for sites in _current:
+        if sites.layers:
+            sites.layers.note_call(name, is_traced=True)
 
 
 def _can_trace(tensor: torch.Tensor) -> bool:
@@ -61,7 +69,8 @@ def _readable(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torc
 
 
 class Sites:
-    def __init__(self, tracer: core.Tracer, *, bare: bool) -> None:
+    def __init__(self, tracer: core.Tracer, layers: Layers | None, *, bare: bool) -> None:
+        self.layers = layers
         self._tracer = tracer
         self._leaves = LeafHooks(_RECORDER)
         self._closed = False
@@ -111,6 +120,12 @@ class Sites:
                 tensor.register_hook(lambda grad: self.observe(grad, name, Kind.GRAD))
         elif not self._closed:
             core.observe_grad(tensor, name, _RECORDER)
+
+    def note_call(self, name: str) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            _note_traced_call(name)
+        elif self.layers:
+            self.layers.note_call(name, is_traced=False)
 
     def probe(self, tensor: torch.Tensor, name: str) -> None:
         _declare(name)

@@ -11,14 +11,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradaudit._backends.captured import original
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
+from gradaudit._run.watching.final_gradients import FinalGradients
 from gradaudit._run.watching.gradients import Gradients
-from gradaudit._run.watching.layers import Layers
 from gradaudit._run.watching.modules import wrap_forward
-from gradaudit._run.watching.roster import Snapshot
+from gradaudit._run.watching.roster import Roster
 from gradaudit._run.watching.shards import Shards
 from gradaudit._run.watching.sites import Kind, Sites
-from gradaudit._run.watching.updates import Updates, parameters_of
 from gradaudit._torch import internals, tree
+from gradaudit._torch.updates import parameters_of
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -32,7 +32,6 @@ class Watcher:
         self._sites = sites
         self.gradients = Gradients(config.grad_attribute.text, sites)
         self.shards = Shards(sites, with_contributions=config.accumulates)
-        self.layers = Layers()
         self._roots: list[Any] = []
         self._modules: dict[int, tuple[str, str, torch.nn.Module]] = {}  # Name and tensors' prefix.
         self._tensors: dict[str, torch.Tensor] = {}
@@ -40,17 +39,14 @@ class Watcher:
         self._stateful: dict[str, Any] = {}
         self._unwraps: list[Callable[[], None]] = []
         self._leaf_names: Any = WeakIdKeyDictionary()
-        self._updates = Updates(sites, self.gradients, self._leaf_names.get)
+        self.final_gradients = FinalGradients(sites, self.gradients, self._leaf_names.get)
         self._unnamed_tensors = 0
-        self._hooked: Snapshot | None = None
+        self._hooked: Roster | None = None
         self.names: set[str] = set()
 
     @property
     def is_empty(self) -> bool:
         return not self._roots
-
-    def optimized(self) -> set[str]:
-        return self._updates.optimized()
 
     def name_of_module(self, module: torch.nn.Module) -> str | None:
         entry = self._modules.get(id(internals.unwrapped(module)))
@@ -71,7 +67,7 @@ class Watcher:
             self._tensors[name] = thing
         elif isinstance(thing, Optimizer):
             self._optimizers.append((keyword, thing))
-            self._updates.follow(thing)
+            self.final_gradients.optimizers.add(thing)
         elif callable(getattr(thing, "state_dict", None)) and not isinstance(thing, type):
             name = keyword or type(thing).__name__
             self._claim({name})
@@ -92,7 +88,6 @@ class Watcher:
 
         An optimizer's other parameters get their names last, since their module may yet be watched.
         """
-        self._updates.refresh()
         tensors: list[torch.Tensor | None] = [*self._tensors.values()]
         tensors += [p for *_, m in self._modules.values() for _, p in internals.own_parameters(m)]
         for _, optimizer in self._optimizers if with_unnamed else ():
@@ -100,7 +95,7 @@ class Watcher:
         distinct = list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
         if self._hooked and self._hooked.shows(distinct):
             return
-        self._hooked = Snapshot(distinct)
+        self._hooked = Roster(distinct)
         for name, leaf in self._leaves(with_unnamed=with_unnamed):
             self._leaf_names[leaf] = name
             self.names.add(name)
@@ -153,7 +148,6 @@ class Watcher:
         return modes | {f"{name}.requires_grad": leaf.requires_grad for name, leaf in leaves}
 
     def close(self) -> None:
-        self._updates.close()
         self.gradients.close()
         self.shards.close()
         for unwrap in reversed(self._unwraps):
@@ -177,7 +171,8 @@ class Watcher:
         self._modules.update(added)
         self.names.update(name for name, _ in self._buffers())
         for name, _, module in added.values():
-            self.layers.add(name, module)
+            if self._sites.layers:
+                self._sites.layers.modules[name] = module
             if self._sites.probing:
                 self._unwraps.append(wrap_forward(module, name, self._sites))
 

@@ -18,7 +18,14 @@ Execute = Callable[[core.RunPlan], core.Trace]
 _TRACE, _ERROR = b"t", b"e"
 
 
-def audit_together(config: core.Config, exchange: Exchange, execute: Execute) -> Report:
+def audit_together(
+    config: core.Config,
+    exchange: Exchange,
+    execute: Execute,
+    audit: Callable[[Execute], core.Report],
+) -> Report:
+    """`audit` is this rank's, as a function of its runner."""
+
     def next_run(wish: core.RunPlan | None) -> tuple[core.Trace | None, bool]:
         """The run's trace, if any rank wanted one, and whether it is the one wished for."""
         wishes = exchange.gather(b"" if wish is None else core.pack_plan(wish))
@@ -35,7 +42,7 @@ def audit_together(config: core.Config, exchange: Exchange, execute: Execute) ->
             if trace is not None and is_mine:
                 return trace
 
-    result = core.audit(config, run)
+    result = audit(run)
     while next_run(None)[0] is not None:
         pass
     ballots = exchange.gather(result.ballot().encode())

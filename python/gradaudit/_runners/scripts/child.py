@@ -6,7 +6,6 @@ import pickle
 import signal
 import sys
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -20,8 +19,8 @@ def main(folder: Path) -> None:
 
     from gradaudit._errors import ConfigError
     from gradaudit._native import core
-    from gradaudit._run.open_run import Execution
     from gradaudit._runners.scripts.process import Job, Result
+    from gradaudit._runners.scripts.runner import ScriptRunner
     from gradaudit._torch.source import user_traceback
 
     job: Job = pickle.loads((folder / "job").read_bytes())
@@ -29,13 +28,8 @@ def main(folder: Path) -> None:
         return
     has_stopped = True
     try:
-        config = core.Config()
-        config.read_settings(job.config, "the config")
         writer = None if job.store_in is None else core.RunWriter(job.store_in)
-        setup = replace(job.setup, config=config)
-        trace = Execution(setup, core.unpack_plan(job.plan), writer=writer).run()
-        if writer:
-            writer.finish(trace)
+        trace = ScriptRunner(job.setup, job.script, writer).answer(core.unpack_plan(job.plan))
         has_stopped = trace.facts.stopped or trace.facts.failure is not None
         result = Result(trace=core.pack_trace(trace))
     except ConfigError as error:

@@ -3,37 +3,30 @@
 import os
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from gradaudit._backends.compile import CompileBackend
 from gradaudit._native import core
-from gradaudit._run.watching.updates import parameters_of
+from gradaudit._run.open_run import OpenRun
 from gradaudit._runners.scripts.models import Models
-from gradaudit._runners.scripts.script import Script
 from gradaudit._torch import internals, source
 from gradaudit._torch.graphs import GraphListener
 from gradaudit._torch.patching import patched
-
-if TYPE_CHECKING:
-    from gradaudit._run.open_run import Execution
+from gradaudit._torch.updates import UpdateListener, parameters_of
 
 
-class Observer(GraphListener):
+class Observer(GraphListener, UpdateListener):
     """Step 0 begins with the first use of a module, and each later one as the last ends."""
 
-    def __init__(self, execution: "Execution") -> None:
-        self._execution = execution
+    def __init__(self, run: OpenRun) -> None:
+        self._run = run
         self._models = Models(self._module_used)
         self._process = os.getpid()  # Data workers inherit our hooks.
         self._has_begun = False
@@ -41,22 +34,19 @@ class Observer(GraphListener):
         self._names: Counter[str] = Counter()
         self._roots: list[Module] = []
         self._optimizers: list[Optimizer] = []
-        self._depth = 0  # Of optimizers' steps that call each other.
         self._capture: int | None = None
         self._captured_updates: dict[int, core.Update] = {}
 
-    def run(self, script: Script, *, eagerly: bool) -> None:
-        self._execution.graphs.listeners.insert(0, self)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._run.graphs.listeners.insert(0, self)
+        self._run.updates.listeners.append(self)  # Last, since it may end the run.
         with ExitStack() as stack:
-            if eagerly:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self._models.watching())
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
-            stack.enter_context(register_optimizer_step_post_hook(self._after_update))
             graphing = self._discounting_warm_up(torch.cuda.make_graphed_callables)
             for home in (torch.cuda, torch.cuda.graphs):
                 stack.enter_context(patched(home, "make_graphed_callables", graphing))
-            script.run()
+            yield
 
     def _discounting_warm_up(self, make_graphs: Callable[..., Any]) -> Callable[..., Any]:
         """The reference makes no such calls, so neither they nor their draws may count."""
@@ -107,9 +97,9 @@ class Observer(GraphListener):
             model = internals.unwrapped(root)
             if any(model is known for known in self._roots):
                 continue
-            self._execution.watch([(self._name_for(model), model)])
+            self._run.watch([(self._name_for(model), model)])
             self._roots.append(model)
-            if isinstance(self._execution.backend, CompileBackend) and not is_compiling:
+            if isinstance(self._run.backend, CompileBackend) and not is_compiling:
                 self._compile(root, with_children=called is not root)
         if self._roots:
             self._begin()
@@ -130,31 +120,29 @@ class Observer(GraphListener):
         ):
             return  # The script compiles it.
         for module in [root, *root.children()] if with_children else [root]:
-            internals.override_call(module, self._execution.backend.capture(_calling(module)))
+            internals.override_call(
+                module, self._run.backend.capture(_calling(module), type(module).__name__)
+            )
 
     def _begin(self) -> None:
         if not (self._has_begun or self._is_warming_up):
             self._has_begun = True
-            self._execution.begin_step()
+            self._run.begin_step()
 
-    @internals.never_compiled
-    def _before_update(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-        self._depth += 1
+    def update_begins(self, optimizer: Optimizer, *, is_nested: bool) -> None:
         is_known = any(optimizer is known for known in self._optimizers)
-        if is_known or self._depth > 1 or os.getpid() != self._process:
+        if is_known or is_nested or os.getpid() != self._process:
             return
         owned = set(map(id, parameters_of(optimizer)))
         self._adopt(lambda root: not owned.isdisjoint(map(id, root.parameters())), None)
         is_shared = any(id(p) in owned for other in self._optimizers for p in parameters_of(other))
         name = f"optimizer{len(self._optimizers)}" if is_shared else ""
         self._optimizers.append(optimizer)
-        self._execution.watch([(name, optimizer)], with_unnamed=True)
+        self._run.watch([(name, optimizer)], with_unnamed=True)
         self._begin()
 
-    @internals.never_compiled
-    def _after_update(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-        self._depth -= 1
-        if self._depth > 0 or os.getpid() != self._process:
+    def update_ended(self, optimizer: Optimizer, *, is_nested: bool) -> None:
+        if is_nested or os.getpid() != self._process:
             return
         frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
         is_captured = self._capture is not None
@@ -165,8 +153,10 @@ class Observer(GraphListener):
             self._captured_updates[self._capture] = update
 
     def _next_step(self, update: core.Update) -> None:
-        self._execution.end_step(update)
-        self._execution.begin_step()
+        if self._run.steps.current == 0 and (parameters := self._run.watcher.parameters()):
+            self._run.facts.device = str(parameters[0][1].device)  # A script picks its own.
+        self._run.end_step(update)
+        self._run.begin_step()
 
 
 def _calling(module: Module) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from gradaudit._errors import ConfigError, RemoteError
@@ -21,8 +21,8 @@ _OUTPUT_SHOWN = 2000  # Bytes.
 
 @dataclass(frozen=True)
 class Job:
-    setup: Setup  # Without its config, which travels as text.
-    config: str
+    setup: Setup
+    script: Script
     plan: bytes
     store_in: Path | None  # A recording's folder for this run. Then the result has no records.
     parent: int
@@ -44,13 +44,7 @@ def run_in_process(
 ) -> core.Trace:
     """Only a recording's own run shows the script's output, and reads standard input."""
     is_shown = store_in is not None and plan.jitter is None
-    job = Job(
-        _portable(setup),
-        setup.config.json(),
-        core.pack_plan(plan),
-        store_in,
-        os.getpid(),
-    )
+    job = Job(setup, script, core.pack_plan(plan), store_in, os.getpid())
     with tempfile.TemporaryDirectory(prefix="gradaudit-") as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps(job))
@@ -75,14 +69,6 @@ def run_in_process(
     if result.traceback:
         raise RemoteError(f"{script.path.name} failed. {said}{result.traceback}")
     return core.unpack_trace(result.trace)
-
-
-def _portable(setup: Setup) -> Setup:
-    """Of a function on the other side, the child needs to know only that it is another loop."""
-    train, reference = (
-        loop if isinstance(loop, Script) else None for loop in (setup.train, setup.reference)
-    )
-    return replace(setup, config=None, train=train, reference=reference)  # type: ignore[arg-type]
 
 
 def _environment(setup: Setup, exchange: Exchange | None) -> dict[str, str]:

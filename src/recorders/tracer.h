@@ -5,8 +5,8 @@
 #include <mutex>
 #include <optional>
 
-#include "hooks/recorder.h"
 #include "src/config/config.h"
+#include "src/recorders/recorder.h"
 #include "src/run_plan.h"
 #include "src/site_map.h"
 #include "src/store/recording.h"
@@ -44,17 +44,17 @@ class Tracer final : public Recorder {
 
  private:
   // What becomes of a reading.
-  using Use = std::function<void(Reading)>;
+  using Consumer = std::function<void(Reading)>;
 
   Keep wants(const Site& site, const Origin& origin) override;
   [[nodiscard]] bool keeps_values_now() const;
-  void cut_for(Use use);
+  void cut_for(Consumer consume);
   std::vector<Record> kept_of(Reading reading);
   void set_facts(Facts facts);
 
   const Config config_;
   const RunPlan plan_;
-  std::deque<Use> uncollected_;  // Only the thread that runs the steps uses it.
+  std::deque<Consumer> uncollected_;  // Only the thread that runs the steps uses it.
 
   std::mutex guard_;  // Held for all below, and never while the log is used.
   std::optional<int> step_;

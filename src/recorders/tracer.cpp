@@ -1,4 +1,4 @@
-#include "hooks/tracer.h"
+#include "src/recorders/tracer.h"
 
 #include <algorithm>
 #include <utility>
@@ -31,20 +31,20 @@ void Tracer::refuse(const Site& site, const std::string& what) {
   trace_.unreadable.emplace(site, what);
 }
 
-void Tracer::cut_for(Use use) {
+void Tracer::cut_for(Consumer consume) {
   const bool has_room = cut();
-  uncollected_.push_back(std::move(use));
+  uncollected_.push_back(std::move(consume));
   // Kept values have room for one step alone.
   if (!has_room || !plan_.keep.empty()) catch_up();
 }
 
 void Tracer::catch_up() {
   while (!uncollected_.empty()) {
-    const Use use = std::move(uncollected_.front());
+    const Consumer consume = std::move(uncollected_.front());
     uncollected_.pop_front();
     Reading reading = collect();
     const std::scoped_lock lock(guard_);
-    use(std::move(reading));
+    consume(std::move(reading));
   }
 }
 

@@ -1,4 +1,4 @@
-// Receives the tensors that probes see. This header needs no torch headers.
+// Receives what probes see.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +11,6 @@
 
 #include "src/log.h"
 
-namespace at {
-class Tensor;
-}
-
 namespace gradaudit {
 
 // Probes name their recorder by id, because they outlive it in graphs, tapes and compiled code.
@@ -24,6 +20,14 @@ using RecorderId = std::int64_t;
 inline constexpr RecorderId kAuditRecorder = 0;
 
 enum class Keep : std::uint8_t { Nothing, Fingerprint, Values };
+
+// What recorders need of the framework. The hooks give it as they load.
+struct Platform {
+  Log::StreamOf current_stream;
+  cpu::ParallelFor parallel_for;
+};
+
+void set_platform(Platform platform);
 
 class Recorder {
  public:
@@ -35,20 +39,16 @@ class Recorder {
   // Whether it cares for this site at all. If not, it must be told nothing more of it.
   virtual bool selects(const Site& /*site*/) { return true; }
 
-  // Appends a tensor to the log, on its device's current stream. Keeps no reference to it.
-  // With `before_reading`, the read is left for `flush` if it can be, and the tensor must live
-  // until then; if it cannot, that is called first.
-  void record(const at::Tensor& tensor, const Site& site, const at::Tensor* unless,
-              const std::function<void()>& before_reading = {});
+  // Called on any thread.
+  virtual Keep wants(const Site& site, const Origin& origin) = 0;
+
+  void append(const ProbeCall& call) { log_.append(call); }
   void flush() { log_.flush(); }
 
   // Notes that a site held a tensor that cannot be read; `what` is like "a sparse tensor".
   virtual void refuse(const Site& site, const std::string& what) = 0;
 
  protected:
-  // Called on any thread.
-  virtual Keep wants(const Site& site, const Origin& origin) = 0;
-
   // Waits for `stream` on `device`, and for the current stream of any other device in use.
   Reading read(std::optional<std::pair<int, cuda::Stream>> stream = std::nullopt);
 
@@ -81,5 +81,6 @@ std::shared_ptr<Recorder> find_recorder(RecorderId id);
 // Tells recorders that observations now come from a replay of an op tape; tape 0 ends that. Like a
 // CUDA capture it spans threads, as autograd does.
 void set_running_tape(std::uint64_t tape, int replay);
+Origin running_tape();
 
 }  // namespace gradaudit

@@ -1,7 +1,16 @@
-"""Writes docs/causes/ from the gallery in examples/bugs/: python scripts/cause_pages.py"""
+"""Writes what follows from other files: python scripts/generate.py
+
+docs/causes/ comes from the gallery in examples/bugs/, and the schemas' lists of words from the
+installed core.
+"""
 
 import ast
+import json
+import re
+import textwrap
 from pathlib import Path
+
+from gradaudit._native import core
 
 ROOT = Path(__file__).parents[1]
 _NEEDS = {"gpu_bug": " It needs a GPU.", "accumulation_bug": " It needs `check: accumulation`."}
@@ -11,7 +20,7 @@ def page(path: Path) -> str:
     source = path.read_text()
     module = ast.parse(source)
     parts = [
-        f"<!-- Written by scripts/cause_pages.py from examples/bugs/{path.name}. -->",
+        f"<!-- Written by scripts/generate.py from examples/bugs/{path.name}. -->",
         f"# `{path.stem}`",
         ast.get_docstring(module),
         "Each loop has its mistake unless `fixed` is true; the [gallery's helpers]"
@@ -44,6 +53,21 @@ def pages() -> dict[Path, str]:
     return {ROOT / "docs/causes" / f"{path.stem}.md": page(path) for path in sources}
 
 
+def schema(path: Path) -> str:
+    """With the core's words in the definition of each name."""
+    text = path.read_text()
+    for name, words in core.words().items():
+        lines = textwrap.wrap(json.dumps(words)[1:-1], 92, break_on_hyphens=False)
+        listed = "".join(f"        {line}\n" for line in lines)
+        start = rf'(?s)("definitions": .*?\n    "{name}": {{\n      "\w+": \[).*?]'
+        text = re.sub(start, rf"\1\n{listed}      ]", text)
+    return text
+
+
+def schemas() -> dict[Path, str]:
+    return {path: schema(path) for path in (ROOT / "python/gradaudit/schemas").glob("*.json")}
+
+
 if __name__ == "__main__":
-    for target, text in pages().items():
+    for target, text in (pages() | schemas()).items():
         target.write_text(text)

@@ -1,7 +1,7 @@
 // The recorder behind probes that are placed by hand.
 #pragma once
 
-#include "hooks/recorder.h"
+#include "src/recorders/recorder.h"
 
 namespace gradaudit {
 

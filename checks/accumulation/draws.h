@@ -1,0 +1,15 @@
+// Random numbers, which set micro-batches apart from a whole batch however right the loop is.
+#pragma once
+
+#include <optional>
+
+#include "checks/explain/explainer.h"
+#include "checks/report/casebook.h"
+
+namespace gradaudit {
+
+// For a fault against the whole batch, if other random numbers may be all that is behind it.
+std::optional<Obstacle> draws_obstacle(const Baseline& baseline, const Root& root,
+                                       Explainer& explainer);
+
+}  // namespace gradaudit

@@ -1,0 +1,197 @@
+// What the candidate does otherwise than its reference.
+#include <algorithm>
+#include <cmath>
+
+#include "checks/accumulation/batches.h"
+#include "checks/accumulation/draws.h"
+#include "checks/accumulation/sums.h"
+#include "checks/causes/causes.h"
+#include "checks/checks.h"
+#include "checks/explain/compilation.h"
+#include "checks/explain/divergence.h"
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+When when_of(const Root& root, const Trace& reference) {
+  const Outcome& fault = *root.outcome;
+  if (fault.before_step) return {fault.step, {Place::Part::Start}};
+  const Step* step =
+      (fault.reference != nullptr ? reference : *root.side->trace).find_step(fault.step);
+  return {fault.step, {.record = &fault.either() - step->records.data()}};
+}
+
+// Then it would be dropped as a consequence, so the runs that explain it are spared.
+bool follows_a_fault(Audit& audit, const Root& root) {
+  const Finding* first = first_fault(audit.config, audit.casebook);
+  return first != nullptr && !first->different_inputs &&
+         first->when() < when_of(root, *audit.baseline().reference);
+}
+
+Finding explain(Audit& audit, const Root& root) {
+  const Baseline& baseline = audit.baseline();
+  Finding finding = audit.explainer().explain(root);
+  if (baseline.pairing.whole_batch) {
+    explain_by_batches(audit.config, baseline, root, finding);
+  } else {
+    explain_by_sums(baseline, audit.explainer(), finding);
+    name_stage(audit.config, audit.runs, baseline, root, finding);
+  }
+  finding.place = when_of(root, *baseline.reference).second;
+  return finding;
+}
+
+void file(Audit& audit, Finding finding) {
+  if (finding.different_inputs) {
+    finding.summary =
+        concat("the runs were fed different inputs in step ", finding.step.value_or(0));
+  }
+  audit.file(std::move(finding));
+}
+
+// Two scripts with other seeds differ in their start state too, but their inputs matter most.
+// Returns whether it filed them.
+bool file_other_inputs(Audit& audit, const Root& root) {
+  const Baseline& baseline = audit.baseline();
+  if (!baseline.probed.trace->facts.is_script || !root.outcome->before_step) return false;
+  const Outcome* input = causes::first_other_input(baseline.probed.comparison, *baseline.reference);
+  if (input == nullptr) return false;
+  Finding finding = audit.explainer().explain({&baseline.probed, input});
+  finding.place = {Place::Part::Inputs};
+  file(audit, std::move(finding));
+  return true;
+}
+
+bool is_only_a_phase(const Finding& finding) {
+  return finding.cause == Cause::WrongForward || finding.cause == Cause::WrongBackward ||
+         finding.cause == Cause::WrongUpdate;
+}
+
+// A reference that differs from itself as much as noise runs found can exceed their limits too.
+// Such a sensitivity is an obstacle already.
+bool may_be_chance(const Baseline& baseline, const Finding& finding) {
+  return finding.reference_repeats == false && baseline.sensitivity() >= 1;
+}
+
+// Where noise runs broke off, a difference in the lower half of the digits may well be rounding.
+std::optional<Obstacle> unmeasured_rounding(const Baseline& baseline, const Outcome& fault) {
+  if (baseline.noise_failure.empty() || fault.mismatch != Mismatch::Values) return std::nullopt;
+  if (fault.limit > 0 || fault.error >= std::sqrt(info(fault.either().dtype).eps))
+    return std::nullopt;
+  return Obstacle{
+      concat(describe(fault.site()), " is off by ", scientific(fault.error),
+             ", and rounding could not be measured: in a noise run, ", baseline.noise_failure),
+      "let the loop run when its ops round otherwise, or give a tolerance in place of auto",
+      Obstacle::Sort::Comparison};
+}
+
+// Files a root as a finding, or as an obstacle where it proves nothing. Returns whether it was a
+// finding that the config allows.
+bool file_root(Audit& audit, const Root& root, bool stands_alone) {
+  const Baseline& baseline = audit.baseline();
+  std::optional<Obstacle> obstacle;
+  if (baseline.pairing.whole_batch) obstacle = draws_obstacle(baseline, root, audit.explainer());
+  if (!obstacle) {
+    Finding finding = explain(audit, root);
+    finding.stands_alone = stands_alone;
+    const bool allowed = is_allowed(audit.config, finding);
+    if (!allowed && is_only_a_phase(finding)) {
+      if (may_be_chance(baseline, finding)) return false;
+      obstacle = unmeasured_rounding(baseline, *root.outcome);
+    }
+    if (!obstacle) {
+      file(audit, std::move(finding));
+      return allowed;
+    }
+  }
+  audit.casebook.obstacles.push_back(std::move(*obstacle));
+  return false;
+}
+
+// What differs after an allowed finding is taken to follow from it, but for sites that it spared.
+std::optional<Root> pass_over(Audit& audit, const Side& side, int step, const Site& site) {
+  audit.casebook.gaps.push_back(concat("whatever differs from step ", step,
+                                       " on as a consequence of the allowed finding at ",
+                                       describe(site)));
+  return root_after(side, step);
+}
+
+void file_differences(Audit& audit) {
+  std::optional<Root> root = first_root(audit.baseline());
+  if (!root || follows_a_fault(audit, *root)) return;
+  root = audit.first_difference();
+  if (!root) return;
+  // A loop that sums otherwise on purpose differs from the whole batch. From eager it need not.
+  std::vector<Finding> accounts = audit.casebook.findings;
+  std::erase_if(accounts, [&audit](const Finding& finding) {
+    return finding.place.part != Place::Part::WholeBatch || !is_allowed(audit.config, finding);
+  });
+  auto account = accounts.begin();
+  const bool has_other_inputs = file_other_inputs(audit, *root);
+  while (root && !follows_a_fault(audit, *root)) {
+    const Outcome& fault = *root->outcome;
+    if (account != accounts.end() &&
+        account->when() < when_of(*root, *audit.baseline().reference)) {
+      root = pass_over(audit, *root->side, account->when().first, account->site.value_or(Site{}));
+      ++account;
+    } else if (file_root(audit, *root, has_other_inputs && fault.before_step)) {
+      root = pass_over(audit, *root->side, fault.step, fault.site());
+    } else {
+      return;
+    }
+  }
+}
+
+// Freed memory is a fault even while nothing has reused it. Once something differs, that finding
+// has the sharper account of it.
+void file_freed_memory(Audit& audit) {
+  const Tape& captures = audit.baseline().probed.trace->tape;
+  const auto accounts_for_it = [&audit](const Finding& finding) {
+    return !is_allowed(audit.config, finding) || finding.cause == Cause::StaleInput ||
+           finding.cause == Cause::ReboundTensor || finding.cause == Cause::FreedTensor;
+  };
+  if (captures.freed.empty() || std::ranges::any_of(audit.casebook.findings, accounts_for_it))
+    return;
+  Finding finding{.step = captures.freed[0].step,
+                  .summary = "no tensor differs yet, but the graph uses freed memory"};
+  apply(causes::freed_memory(captures.freed[0], captures), finding);
+  audit.file(std::move(finding));
+}
+
+void file_failure(Audit& audit) {
+  const Baseline& baseline = audit.baseline();
+  const Facts& facts = baseline.unprobed_facts();
+  const std::optional<Failure>& probed = baseline.probed.trace->facts.failure;
+  if (facts.failure) {
+    const bool is_compiled = facts.compilation.graphs > 0 || facts.capture() == Capture::Compiled;
+    audit.file(describe_failure(probed.value_or(*facts.failure), is_compiled));
+  } else if (probed) {
+    audit.casebook.obstacles.push_back(
+        {"the candidate runs without probes, but with them, " + probed->message,
+         "leave the probes out of that code with a skip rule", Obstacle::Sort::Comparison});
+  }
+}
+
+}  // namespace
+
+void check_parity(Audit& audit) {
+  const Baseline& baseline = audit.baseline();
+  const Trace& candidate = *baseline.probed.trace;
+  Casebook& casebook = audit.casebook;
+  if (auto note = probe_effect_note(baseline)) casebook.notes.push_back(*note);
+  if (baseline.lost() > 0) return;
+  if (baseline.pairing.whole_batch && audit.config.has(Check::Parity)) {
+    casebook.gaps.emplace_back(
+        "activations and their gradients, since the reference takes each batch whole");
+  }
+  file_differences(audit);
+  file_freed_memory(audit);
+  file_failure(audit);
+  if (auto note = accumulator_note(candidate)) casebook.notes.push_back(*note);
+  if (auto note = causes::frozen_numbers_note(candidate.tape)) {
+    casebook.notes_on_a_pass.push_back(*note);
+  }
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,74 @@
+#include "checks/report/verdict.h"
+
+#include <algorithm>
+#include <iterator>
+#include <set>
+
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+template <typename Item>
+void append(std::vector<Item>& to, std::vector<Item> more) {
+  std::ranges::move(more, std::back_inserter(to));
+}
+
+// One for each cause and site, however many steps or checks have it.
+std::vector<Finding> allowed_notes(const Config& config, const std::vector<Finding>& findings) {
+  std::vector<Finding> notes;
+  std::set<std::pair<std::optional<Cause>, std::optional<Site>>> seen;
+  for (const Finding& finding : findings) {
+    if (!is_allowed(config, finding) || !seen.emplace(finding.cause, finding.site).second) continue;
+    notes.emplace_back(finding).message += " (allowed by the config)";
+  }
+  return notes;
+}
+
+std::vector<Finding> faults(const Config& config, std::vector<Finding> findings) {
+  std::vector<Finding> kept;
+  for (Finding& finding : findings) {
+    if (is_allowed(config, finding)) continue;
+    if (kept.empty() || finding.stands_alone) kept.push_back(std::move(finding));
+  }
+  return kept;
+}
+
+std::vector<Obstacle> deepest(std::vector<Obstacle> obstacles) {
+  const Obstacle::Sort sort = std::ranges::min(obstacles, {}, &Obstacle::sort).sort;
+  std::erase_if(obstacles, [sort](const Obstacle& obstacle) { return obstacle.sort != sort; });
+  return obstacles;
+}
+
+}  // namespace
+
+Report decide(const Config& config, Casebook casebook, Survey survey) {
+  Report report{std::move(survey)};
+  std::ranges::stable_sort(casebook.findings, {}, &Finding::when);
+  const std::vector<Finding> allowed = allowed_notes(config, casebook.findings);
+  report.findings = faults(config, std::move(casebook.findings));
+  report.notes = allowed;
+  append(report.notes, std::move(casebook.notes));
+  append(report.coverage.not_checked, std::move(casebook.gaps));
+
+  if (!report.findings.empty()) {
+    report.verdict = Verdict::Fail;
+    report.bitwise = false;
+    report.summary = report.findings[0].summary;
+  } else if (!casebook.obstacles.empty()) {
+    report.verdict = Verdict::Inconclusive;
+    report.obstacles = deepest(std::move(casebook.obstacles));
+    report.summary = report.obstacles[0].sort == Obstacle::Sort::Recording
+                         ? "a recording ended early"
+                         : "this audit could not have seen a bug";
+  } else {
+    report.verdict = Verdict::Pass;
+    append(report.notes, std::move(casebook.notes_on_a_pass));
+    const char* state = report.bitwise ? "equal bit for bit" : "within tolerance";
+    report.summary = concat(allowed.empty() ? state : "no finding but the allowed", " in ",
+                            counted(report.coverage.steps, "step"));
+  }
+  return report;
+}
+
+}  // namespace gradaudit

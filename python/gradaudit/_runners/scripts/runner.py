@@ -1,0 +1,47 @@
+"""The runner of a script, within the script's process."""
+
+from gradaudit._native import core
+from gradaudit._run.open_run import OpenRun
+from gradaudit._run.steps import StepListener
+from gradaudit._runners.local import LocalRunner
+from gradaudit._runners.scripts.observer import Observer
+from gradaudit._runners.scripts.script import Script
+from gradaudit._runners.setup import Setup
+from gradaudit._torch import internals
+
+
+class ScriptRunner(LocalRunner):
+    """It does not seed again at step 0, so that a script's own seed stands."""
+
+    is_script = True
+
+    def __init__(self, setup: Setup, script: Script, writer: core.RunWriter | None = None) -> None:
+        """With a `writer`, each step goes there as it ends, and so does any failure."""
+        super().__init__(setup)
+        self._script = script
+        self._writer = writer
+
+    def answer(self, plan: core.RunPlan) -> core.Trace:
+        trace = super().answer(plan)
+        if self._writer:
+            self._writer.finish(trace)
+        return trace
+
+    def drive(self, run: OpenRun) -> None:
+        if self._writer:
+            run.step_listeners.append(_Writing(run, self._writer))
+        with Observer(run).watching():
+            self._script.run()
+
+    def passes_on_errors(self, run: OpenRun) -> bool:
+        is_plain = run.graphs.count == 0 and not internals.has_run_dynamo()
+        return self._writer is None and (run.is_reference or is_plain)
+
+
+class _Writing(StepListener):
+    def __init__(self, run: OpenRun, writer: core.RunWriter) -> None:
+        self._run = run
+        self._writer = writer
+
+    def step_recorded(self) -> None:
+        self._run.write(self._writer)
