@@ -88,11 +88,12 @@ class Differ {
   }
 
  private:
-  // Only what both recordings probed, in the config's steps.
+  // Only what both recordings probed and the config selects, in the config's steps.
   [[nodiscard]] Trace read(const Recording& recording, int rank, int noise = 0) const {
     Trace trace = recording.read(rank, noise);
     const auto is_unshared = [this](const Record& record) {
-      return !select(reference_.config, record.site) || !select(candidate_.config, record.site);
+      return !select(reference_.config, record.site) || !select(candidate_.config, record.site) ||
+             !select(config_, record.site);
     };
     std::erase_if(trace.start, is_unshared);
     for (Step& step : trace.steps) std::erase_if(step.records, is_unshared);

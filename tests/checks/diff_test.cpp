@@ -125,6 +125,14 @@ TEST_F(Diff, ComparesOnlyTheConfigsStepsAndTheSitesThatBothProbed) {
   EXPECT_EQ(gist(diff({}, without_w, stored({candidate}))), "pass");
 }
 
+TEST_F(Diff, ChecksNoSumsOfASkippedParameter) {
+  Trace broken = script();
+  scale(at(broken, 1, {"w", Kind::AccumulatedGrad}), 3);
+  EXPECT_EQ(diff_of(broken, broken, "check: accumulation").verdict, Verdict::Fail);
+  const std::string skipping = "check: accumulation, probes: {match: w, skip: true}";
+  EXPECT_EQ(gist(diff_of(broken, broken, skipping).findings), "");
+}
+
 TEST_F(Diff, TheRankThatWentWrongFirstSpeaksForAll) {
   const Recording reference = stored({script(), script(), script()});
   const Report report = diff({}, reference, stored({off(3, 2), script(), off(1, 2)}));
