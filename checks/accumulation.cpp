@@ -3,6 +3,7 @@
 #include <set>
 
 #include "checks/accumulation/batches.h"
+#include "checks/accumulation/draws.h"
 #include "checks/accumulation/reduction.h"
 #include "checks/accumulation/sums.h"
 #include "checks/checks.h"
@@ -97,7 +98,9 @@ class Accumulation {
   bool finds_wrong_weights(const PooledWindows& parts, const PooledWindows& wholes,
                            const Step& step, const Names& broken) {
     std::vector<Window> windows = without(broken, parts.windows());
-    const double rounding = coarsest_eps(step);
+    double rounding = coarsest_eps(step);
+    if (!check_weights(windows, wholes.windows(), step.index, rounding)) return false;
+    rounding += slack_of_forward(audit_.config, baseline_, step.index, audit_.explainer());
     while (auto finding = check_weights(windows, wholes.windows(), step.index, rounding)) {
       if (parts.ranks() > 1) {
         finding->details.push_back({"ranks", concat("these are the micro-batches of ",

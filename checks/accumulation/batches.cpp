@@ -16,35 +16,29 @@ bool is_other_data(const Pooled& whole, const Pooled& parts, DType dtype) {
          std::fabs(whole.squares - parts.squares) > slack * whole.squares;
 }
 
-// The first module that is given the same values in both runs, split or not, and returns others.
-std::optional<std::string> mixing_module(const Config& config, const Step& whole, const Step& split,
-                                         const std::set<std::string>& batch_norms) {
-  const std::map<Site, Pooled> wholes = pool(whole);
-  const std::map<Site, Pooled> parts = pool(split);
-  const double slack = std::max(1e-3, 8 * coarsest_eps(whole));
-  const auto gap = [&](const Site& site) -> double {
-    const auto one = wholes.find(site);
-    const auto other = parts.find(site);
-    if (one == wholes.end() || other == parts.end() || !is_in_parts(one->second, other->second)) {
+// How far a site's tensors in the micro-batches are from the whole batch's.
+class Pools {
+ public:
+  Pools(const Step& whole, const Step& split)
+      : slack(std::max(1e-3, 8 * coarsest_eps(whole))), wholes_(pool(whole)), parts_(pool(split)) {}
+
+  // NaN unless the same elements came in parts.
+  [[nodiscard]] double gap(const Site& site) const {
+    const auto one = wholes_.find(site);
+    const auto other = parts_.find(site);
+    if (one == wholes_.end() || other == parts_.end() || !is_in_parts(one->second, other->second)) {
       return NAN;
     }
     return std::max(std::fabs(other->second.squares / one->second.squares - 1),
                     std::fabs(other->second.largest / one->second.largest - 1));
-  };
-  for (const Record& record : whole.records) {
-    std::string name(base_name(record.site));
-    if (record.site.kind != Kind::Value) continue;
-    if (batch_norms.contains(name) ||
-        (gap({name, Kind::Input}) < slack / 8 && gap(record.site) > slack)) {
-      return name;
-    }
   }
-  // One that has no records ran in this step only if the rules left it out.
-  const auto unprobed = std::ranges::find_if(batch_norms, [&config](const std::string& name) {
-    return !select(config, {name, Kind::Value});
-  });
-  return unprobed == batch_norms.end() ? std::nullopt : std::optional(*unprobed);
-}
+
+  const double slack;  // What rounding explains.
+
+ private:
+  std::map<Site, Pooled> wholes_;
+  std::map<Site, Pooled> parts_;
+};
 
 // How often a module gave an output that requires a gradient, and how often that got one.
 struct Passes {
@@ -122,6 +116,35 @@ bool gradients_agree(const Root& root) {
     any = true;
   }
   return any;
+}
+
+bool outputs_agree(const Step& whole, const Step& split) {
+  const Pools pools(whole, split);
+  bool any = false;
+  for (const Record& record : whole.records) {
+    if (record.site.kind != Kind::Value) continue;
+    if (pools.gap(record.site) > pools.slack) return false;
+    any = any || pools.gap(record.site) <= pools.slack;
+  }
+  return any;
+}
+
+std::optional<std::string> mixing_module(const Config& config, const Step& whole, const Step& split,
+                                         const std::set<std::string>& batch_norms) {
+  const Pools pools(whole, split);
+  for (const Record& record : whole.records) {
+    std::string name(base_name(record.site));
+    if (record.site.kind != Kind::Value) continue;
+    if (batch_norms.contains(name) || (pools.gap({name, Kind::Input}) < pools.slack / 8 &&
+                                       pools.gap(record.site) > pools.slack)) {
+      return name;
+    }
+  }
+  // One that has no records ran in this step only if the rules left it out.
+  const auto unprobed = std::ranges::find_if(batch_norms, [&config](const std::string& name) {
+    return !select(config, {name, Kind::Value});
+  });
+  return unprobed == batch_norms.end() ? std::nullopt : std::optional(*unprobed);
 }
 
 MaybeDiagnosis lost_samples(const Baseline& baseline, int step) {

@@ -1,6 +1,7 @@
 #include "checks/accumulation/draws.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "checks/accumulation/batches.h"
 
@@ -56,6 +57,18 @@ std::optional<Obstacle> draws_obstacle(const Baseline& baseline, const Root& roo
       "for this audit, set every dropout rate to 0, and draw any other random numbers once for the "
       "whole batch; or leave out the reference to check the sums alone",
       Obstacle::Sort::Comparison};
+}
+
+double slack_of_forward(const Config& config, const Baseline& baseline, int step,
+                        Explainer& explainer) {
+  constexpr double kUnderAFactorOfTwo = 0.45;
+  const Step& whole = *baseline.reference->find_step(step);
+  const Step& split = *baseline.probed.trace->find_step(step);
+  if (outputs_agree(whole, split)) return 0;
+  if (draw_differently(baseline, step, explainer)) return INFINITY;
+  return mixing_module(config, whole, split, baseline.reference->facts.batch_norms)
+             ? kUnderAFactorOfTwo
+             : 0;
 }
 
 }  // namespace gradaudit

@@ -12,4 +12,9 @@ namespace gradaudit {
 std::optional<Obstacle> draws_obstacle(const Baseline& baseline, const Root& root,
                                        Explainer& explainer);
 
+// The share by which a micro-batch's weight may be off only because the forward computes other
+// values in parts than whole. Random draws can bring about any weights.
+double slack_of_forward(const Config& config, const Baseline& baseline, int step,
+                        Explainer& explainer);
+
 }  // namespace gradaudit
