@@ -7,10 +7,14 @@ from functools import partial
 
 import pytest
 
+import grad_scaled
 import gradaudit
+from frozen_scalar import scheduled_rate
 from gallery import Bug
+from gradaudit._audit.audit import run_audit
 from loops import ROOT
 
+VALUES = [f"{whose} values of weight (state)" for whose in ("reference", "candidate")]
 BUGS = [
     pytest.param(path.stem, loop, device, id=f"{name}-{device}", marks=marks)
     for path in sorted((ROOT / "examples/bugs").glob("*.py"))
@@ -37,6 +41,23 @@ def test_the_twin_passes(cause, bug, device):
     if "reference" in settings and "fixed" in inspect.signature(settings["reference"]).parameters:
         settings["reference"] = partial(settings["reference"], fixed=True)
     gradaudit.audit(bug.fixed, device=device, **settings).assert_ok()
+
+
+@pytest.mark.parametrize(
+    ("bug", "is_fixed", "further_runs"),
+    [
+        (scheduled_rate, True, []),
+        (scheduled_rate, False, ["eager's ops", "the candidate's ops", *VALUES]),
+        (grad_scaled.no_division, True, ["noise run 1", "noise run 2"]),
+        (grad_scaled.no_division, False, []),
+    ],
+)
+def test_an_audit_makes_only_the_runs_that_it_needs(bug, is_fixed, further_runs):
+    starts = []
+    settings = {"train": bug.fixed if is_fixed else bug, "device": "cpu", **bug.settings}
+    run_audit(None, settings, lambda purpose, step: starts.append((purpose, step)))
+    runs = [purpose for purpose, step in starts if step is None]
+    assert runs == ["reference", "candidate", "candidate without probes", *further_runs]
 
 
 def test_the_docs_pages_are_the_gallerys():

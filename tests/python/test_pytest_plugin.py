@@ -180,7 +180,7 @@ def test_xdist_workers_write_reports_and_reach_the_summary(project):
 def test_twice(assert_parity, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert_parity(good)
-    assert_parity(good, backend="eager")
+    assert_parity(good, seed=1)
 """
     )
     result = project.runpytest_subprocess("-n2", "--gradaudit-report-dir", "my reports")

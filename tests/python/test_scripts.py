@@ -97,7 +97,8 @@ def test_compiled_code_has_the_same_sites(how, traced, tmp_path):
         core.Recording.open(tmp_path / name).read(0, 0).facts.compilation
         for name in ("trace1", "trace2")
     )
-    assert (of_eager.graphs_run, of_compiled.graphs_run, of_compiled.graph_breaks) == (0, 1, 0)
+    assert of_compiled.graphs_run > of_eager.graphs_run == 0
+    assert of_compiled.graph_breaks == 0
     for kind in ("input", "value", "grad", "final_grad", "state"):
         assert seen(compiled.steps[1], kind) == seen(eager.steps[1], kind) != set()
         assert seen(compiled.steps[0], kind) >= seen(eager.steps[0], kind) - {"model"}

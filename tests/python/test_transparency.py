@@ -6,6 +6,7 @@ import inspect
 import io
 import random
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -57,9 +58,8 @@ def test_a_probed_eager_run_equals_an_unprobed_one(reentrant, rows, device):
         return results + list(model.parameters())
 
     runs = []
-    report = gradaudit.audit(
-        lambda run: runs.append(train(run.watch, run.step)), backend="eager", device=device
-    )
+    one, other = (lambda run: runs.append(train(run.watch, run.step)) for _ in range(2))
+    report = gradaudit.audit(one, reference=other, backend="eager", device=device)
     assert_bitwise(report)
     assert report.coverage["sites"] > 40
     plain = train(lambda *_: None, torch.enable_grad)
@@ -76,7 +76,7 @@ def test_the_inference_fast_path_of_a_transformer_layer_stays_on():
             layer(torch.randn(2, 3, 8))
         calls.append({event.name for event in profile.events()})
 
-    assert_bitwise(gradaudit.audit(train, backend="eager", device="cpu"))
+    assert_bitwise(gradaudit.audit(train, reference=partial(train), backend="eager", device="cpu"))
     assert "aten::_transformer_encoder_layer_fwd" in calls[0]
 
 
