@@ -98,10 +98,16 @@ class Accumulation {
   bool finds_wrong_weights(const PooledWindows& parts, const PooledWindows& wholes,
                            const Step& step, const Names& broken) {
     std::vector<Window> windows = without(broken, parts.windows());
-    double rounding = coarsest_eps(step);
-    if (!check_weights(windows, wholes.windows(), step.index, rounding)) return false;
-    rounding += slack_of_forward(audit_.config, baseline_, step.index, audit_.explainer());
-    while (auto finding = check_weights(windows, wholes.windows(), step.index, rounding)) {
+    const Step& whole = *baseline_.reference->find_step(step.index);
+    const bool same_forward = outputs_agree(whole, step);
+    const bool mixes = !same_forward && mixing_module(audit_.config, whole, step,
+                                                      baseline_.reference->facts.batch_norms);
+    while (auto finding =
+               mixes ? check_size(windows, wholes.windows(), step.index)
+                     : check_weights(windows, wholes.windows(), step.index, coarsest_eps(step))) {
+      // Random draws can bring about any weights.
+      if (!same_forward && draw_differently(baseline_, step.index, audit_.explainer()))
+        return false;
       if (parts.ranks() > 1) {
         finding->details.push_back({"ranks", concat("these are the micro-batches of ",
                                                     parts.ranks(), " ranks, rank by rank")});

@@ -1,7 +1,6 @@
 #include "checks/accumulation/draws.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "checks/accumulation/batches.h"
 
@@ -32,19 +31,24 @@ bool draws_in_model(const Trace& trace) {
   return trace.facts.draws || !trace.facts.dropouts.empty();
 }
 
+}  // namespace
+
 // Facts cost no run, and know of Python's and NumPy's generators. Tapes know of a generator of the
 // loop's own, and of draws before the model is called, which may well be the same in both runs.
 bool draw_differently(const Baseline& baseline, int step, Explainer& explainer) {
   if (draws_in_model(*baseline.reference)) return true;
+  // The candidate may draw between its micro-batches what the reference draws before its batch.
+  const Trace& candidate = *baseline.probed.trace;
+  if (candidate.facts.draws &&
+      !outputs_agree(*baseline.reference->find_step(step), *candidate.find_step(step)))
+    return true;
   const Tape* whole = explainer.tape(Role::Reference, step);
-  if (whole == nullptr) return draws_in_model(*baseline.probed.trace);
+  if (whole == nullptr) return draws_in_model(candidate);
   const auto expected = draws_in(*whole, step);
   if (expected.empty()) return false;
   const Tape* split = explainer.tape(Role::Candidate, step);
   return split == nullptr || draws_in(*split, step) != expected;
 }
-
-}  // namespace
 
 std::optional<Obstacle> draws_obstacle(const Baseline& baseline, const Root& root,
                                        Explainer& explainer) {
@@ -57,18 +61,6 @@ std::optional<Obstacle> draws_obstacle(const Baseline& baseline, const Root& roo
       "for this audit, set every dropout rate to 0, and draw any other random numbers once for the "
       "whole batch; or leave out the reference to check the sums alone",
       Obstacle::Sort::Comparison};
-}
-
-double slack_of_forward(const Config& config, const Baseline& baseline, int step,
-                        Explainer& explainer) {
-  constexpr double kUnderAFactorOfTwo = 0.45;
-  const Step& whole = *baseline.reference->find_step(step);
-  const Step& split = *baseline.probed.trace->find_step(step);
-  if (outputs_agree(whole, split)) return 0;
-  if (draw_differently(baseline, step, explainer)) return INFINITY;
-  return mixing_module(config, whole, split, baseline.reference->facts.batch_norms)
-             ? kUnderAFactorOfTwo
-             : 0;
 }
 
 }  // namespace gradaudit

@@ -12,9 +12,7 @@ namespace gradaudit {
 std::optional<Obstacle> draws_obstacle(const Baseline& baseline, const Root& root,
                                        Explainer& explainer);
 
-// The share by which a micro-batch's weight may be off only because the forward computes other
-// values in parts than whole. Random draws can bring about any weights.
-double slack_of_forward(const Config& config, const Baseline& baseline, int step,
-                        Explainer& explainer);
+// Whether the micro-batches may have got other random numbers than the whole batch in that step.
+bool draw_differently(const Baseline& baseline, int step, Explainer& explainer);
 
 }  // namespace gradaudit

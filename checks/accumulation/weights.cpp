@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
+#include <numeric>
 
 #include "checks/accumulation/fit.h"
 #include "src/median.h"
@@ -180,6 +181,33 @@ std::optional<Finding> check_weights(const std::vector<Window>& windows,
   Finding finding{.step = step, .site = Site{name, Kind::FinalGrad}};
   name_weights(fit.weights, even, finding);
   add_equation(name, fit, count, finding);
+  return finding;
+}
+
+std::optional<Finding> check_size(const std::vector<Window>& windows,
+                                  const std::vector<Window>& whole, int step) {
+  constexpr double kLeastCosine = 0.5;
+  constexpr double kLeastFactor = 1.8;
+  std::vector<double> factors;
+  const Window* first = nullptr;
+  for (const Window& window : windows) {
+    const auto other = std::ranges::find(whole, window.name, &Window::name);
+    if (other == whole.end() || window.final == nullptr || other->final == nullptr) continue;
+    const Sketch got = window.final->fingerprint.whole_sketch();
+    const Sketch expected = other->final->fingerprint.whole_sketch();
+    const double along =
+        std::inner_product(got.begin(), got.end(), expected.begin(), 0.0) / l2_norm(expected);
+    if (!(along > kLeastCosine * l2_norm(got))) continue;
+    factors.push_back(along / l2_norm(expected));
+    if (first == nullptr) first = &window;
+  }
+  if (first == nullptr) return std::nullopt;
+  // The parameter nearest the loss is the least changed by the mixing.
+  const double factor = median(factors);
+  const auto is_off = [](double one) { return one > kLeastFactor || one < 1 / kLeastFactor; };
+  if (!is_off(factor) || !is_off(factors[0])) return std::nullopt;
+  Finding finding{.step = step, .site = Site{first->name, Kind::FinalGrad}};
+  name_weights(std::vector(first->batches.size(), factor), true, finding);
   return finding;
 }
 

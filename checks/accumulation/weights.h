@@ -24,4 +24,9 @@ std::optional<BrokenSum> check_sums(const std::vector<Window>& windows, int step
 std::optional<Finding> check_weights(const std::vector<Window>& windows,
                                      const std::vector<Window>& whole, int step, double rounding);
 
+// For gradients that no weights give, as when a layer mixes samples: if the final ones still point
+// the whole batch's way, and are off by nearly a factor of two or more.
+std::optional<Finding> check_size(const std::vector<Window>& windows,
+                                  const std::vector<Window>& whole, int step);
+
 }  // namespace gradaudit

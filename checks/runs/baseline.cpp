@@ -34,7 +34,7 @@ std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs,
     RunPlan plan = baseline.plan(role, purpose + (keep.empty() ? "" : ", keeping values"));
     plan.keep = keep;
     plan.note_layers =
-        role == Role::Reference && config.has(Check::Accumulation) && loops.has_other_reference;
+        role != Role::Bare && config.has(Check::Accumulation) && loops.has_other_reference;
     plan.tape_captures = role == Role::Candidate;
     return runs.run(std::move(plan));
   };

@@ -39,7 +39,7 @@ std::optional<Finding> follow(const Config& config, Runs& runs, Baseline& baseli
   const std::optional<Root> fork = first_root(paths);
   if (!fork) {
     // Its ops are still the better match for the candidate's tape.
-    baseline.reference_plan = capturing;
+    baseline.reference_plan = std::move(capturing);
     return std::nullopt;
   }
   Finding note{.step = fork->outcome->step, .site = fork->outcome->site()};
@@ -55,7 +55,7 @@ std::optional<Finding> follow(const Config& config, Runs& runs, Baseline& baseli
     if (first_root(paths)) return std::nullopt;
     note.message += " once dropout is off; with it they draw other masks, at the same rates";
   }
-  baseline.reference_plan = capturing;
+  baseline.reference_plan = std::move(capturing);
   baseline.reference = other;
   baseline.path_sensitivity = paths.sensitivity();
   baseline.compare(config);

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import gradaudit
 
 
-def train(run, parts, middle=nn.Identity, feed=lambda x: x, head=None, wrong=False):
+def train(run, parts, middle=nn.Identity, feed=lambda x: x, head=None, wrong=False, factor=1):
     """If `wrong`, the schedule steps after each micro-batch."""
     body = nn.Sequential(nn.Linear(8, 8), middle(), nn.Linear(8, 8), middle(), nn.Linear(8, 4))
     model = nn.ModuleDict({"body": body, "head": nn.BatchNorm1d(6)}).to(run.device)
@@ -24,7 +24,7 @@ def train(run, parts, middle=nn.Identity, feed=lambda x: x, head=None, wrong=Fal
         with run.step():
             optimizer.zero_grad()
             for x in torch.randn(12, 6, 8, device=run.device).chunk(parts):
-                (body(feed(x)).square().mean() / parts).backward()
+                (body(feed(x)).square().mean() / parts * factor ** (parts > 1)).backward()
                 if head:
                     head(model["head"], x)
                 schedule.step()
@@ -58,6 +58,13 @@ def test_one_that_runs_is_named_even_where_no_probe_sees_it():
     outcomes = {"match": "*", "kinds": ["final_grad", "state"]}
     report = audit(middle=partial(nn.BatchNorm1d, 6), probes=outcomes)
     assert causes(report) == [("batch_statistics", "body.1")]
+
+
+@pytest.mark.parametrize("factor", [0.1, 1, 3, 300])
+def test_an_allowed_batch_norm_hides_no_wrong_scale(factor):
+    norm = partial(nn.BatchNorm1d, 6)
+    report = audit(middle=norm, allow={"cause": "batch_statistics"}, factor=factor)
+    assert [f.cause for f in report.findings] == ["grad_scaled"] * (factor != 1), report
 
 
 class Lambda(nn.Module):
@@ -101,8 +108,17 @@ def test_any_draw_in_the_model_makes_the_whole_batch_incomparable(name, device):
     assert "other random numbers" in str(report)
 
 
-def test_so_does_noise_that_is_added_to_each_micro_batch(device):
-    report = audit(device, feed=lambda x: x + torch.randn_like(x) * torch.rand_like(x))
+@pytest.mark.parametrize(
+    "feed",
+    [
+        lambda x: x + torch.randn_like(x) * torch.rand_like(x),
+        lambda x: x * (1 + random.random()),
+        lambda x: x + np.random.rand(),
+    ],
+    ids=["torch", "python", "numpy"],
+)
+def test_so_does_noise_that_is_added_to_each_micro_batch(feed, device):
+    report = audit(device, feed=feed)
     assert report.verdict == "inconclusive", report
     assert "other random numbers" in str(report)
 
