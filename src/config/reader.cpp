@@ -122,6 +122,9 @@ Config::Determinism read_determinism(const YamlValue& value) {
 std::set<Check> read_checks(const YamlValue& value) {
   std::set<Check> checks;
   for (const YamlValue& item : some(value)) {
+    if (item.node().IsScalar() && item.node().Scalar().find(',') != std::string::npos) {
+      item.expected("one check or a list, as in [parity, accumulation]");
+    }
     checks.insert(static_cast<Check>(item.choice(kCheckNames)));
   }
   return checks;

@@ -422,3 +422,19 @@ def test_a_function_that_every_run_compiles_whole_can_be_taped(mistake):
     report = gradaudit.audit(train, device="cpu")
     assert report.verdict == ("fail" if mistake else "pass"), report
     assert [finding.cause for finding in report.findings] == ["frozen_scalar"] * bool(mistake)
+
+
+def test_a_backend_that_raises_has_its_own_error_in_the_finding():
+    def backend(_graph, _inputs):
+        raise ValueError("no such kernel")
+
+    def loss(parts, x, _):
+        call = (
+            parts.model
+            if parts.run.is_reference
+            else torch.compile(lambda x: parts.model(x), backend=backend)
+        )
+        return call(x).sum()
+
+    (finding,) = gradaudit.audit(loop(loss=loss), device="cpu").findings
+    assert finding.message == "the compiler raised ValueError: no such kernel"

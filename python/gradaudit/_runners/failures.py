@@ -26,6 +26,10 @@ def describe_failure(
     summary = str(error).strip().partition("\n")[0]
     if isinstance(error, NotCapturableError):
         message, fix = summary, error.fix
+    elif inner := getattr(error, "inner_exception", None):  # Of a compile backend.
+        reason = str(inner).strip().partition("\n")[0]
+        message = f"the compiler raised {type(inner).__name__}: {reason}"
+        fix = "keep this code out of the graph with torch.compiler.disable, or mend the backend"
     else:
         message = f"the loop raised {type(error).__name__}: {summary}"
         fix = next((fix for words, fix in _FIXES.items() if words in summary), "")

@@ -99,10 +99,13 @@ def _as_yaml(values: dict[str, Any], origin: str) -> str:
             return dict(value) if isinstance(value, Mapping) else list(value)
         raise TypeError(f"a {type(value).__name__} cannot be a setting")
 
-    try:
-        return json.dumps(values, default=plain, ensure_ascii=False)
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"{origin}: {error}") from None
+    entries = []
+    for key, value in values.items():
+        try:
+            entries.append(json.dumps({key: value}, default=plain, ensure_ascii=False)[1:-1])
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{origin}: {error} (under {key})") from None
+    return f"{{{', '.join(entries)}}}"
 
 
 def _choose_device(setting: core.Located) -> torch.device:
