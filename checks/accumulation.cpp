@@ -1,13 +1,14 @@
 // Whether each update gets its micro-batches once each. docs/accumulation.md gives the method.
 #include <algorithm>
+#include <map>
 #include <set>
 
-#include "checks/accumulation/batches.h"
-#include "checks/accumulation/draws.h"
-#include "checks/accumulation/reduction.h"
-#include "checks/accumulation/sums.h"
+#include "checks/accumulation/lines.h"
+#include "checks/accumulation/other_sums.h"
+#include "checks/accumulation/whole_batch.h"
 #include "checks/checks.h"
 #include "checks/compare/pooling.h"
+#include "checks/compare/steps.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -15,15 +16,13 @@ namespace {
 
 using Names = std::set<std::string>;
 
-std::vector<Window> without(const Names& names, std::vector<Window> windows) {
-  std::erase_if(windows, [&names](const Window& window) { return names.contains(window.name); });
-  return windows;
-}
-
 class Accumulation {
  public:
   explicit Accumulation(Audit& audit)
-      : audit_(audit), baseline_(audit.baseline()), root_(first_root(baseline_)) {}
+      : audit_(audit),
+        baseline_(audit.baseline()),
+        root_(first_root(baseline_)),
+        whole_batch_(audit.config, baseline_, audit.runs, audit.explainer()) {}
 
   void run() {
     const Trace& candidate = *baseline_.probed.trace;
@@ -39,6 +38,11 @@ class Accumulation {
       accumulates = accumulates || std::ranges::any_of(windows, has_several) ||
                     (whole != nullptr && is_split(*whole, step));
     }
+    for (const auto& [reason, names] : unchecked_) {
+      audit_.casebook.gaps.push_back({reason, {names.begin(), names.end()}});
+    }
+    if (const auto& obstacle = whole_batch_.obstacle())
+      audit_.casebook.obstacles.push_back(*obstacle);
     if (accumulates) return;
     audit_.casebook.obstacles.push_back(
         {"no step was seen to add two finite micro-batches into one update",
@@ -51,17 +55,39 @@ class Accumulation {
   // Sums need no reference, so they are checked in every step, whatever was allowed before.
   bool finds_fault(const Step& step, const std::vector<Window>& windows, const Step* whole) {
     const bool is_comparable = whole != nullptr && agree_before(step.index);
-    std::vector<Window> wholes;
-    if (is_comparable) {
-      wholes = find_windows(*baseline_.reference, *whole);
-      summed_otherwise_ = summed_otherwise(windows, wholes);
-    }
+    if (is_comparable)
+      summed_otherwise_ = summed_otherwise(windows, find_windows(*baseline_.reference, *whole));
     Names broken = summed_otherwise_;
+    for (const Window& window : windows) {
+      if (!broken.contains(window.name) && excuses(window, whole != nullptr))
+        broken.insert(window.name);
+    }
     if (finds_broken_sum(without(broken, windows), step.index, broken)) return true;
+    if (!overflows(step) && finds_cleared(windows, step.index, broken)) return true;
     if (!is_comparable || !baseline_.pairing.whole_batch) return false;
-    return finds_wrong_weights(PooledWindows(windows, *baseline_.probed.trace, step.index),
-                               PooledWindows(wholes, *baseline_.reference, step.index), step,
-                               broken);
+    for (Finding& finding : whole_batch_.wrong_weights(step, broken)) {
+      const bool allowed = is_allowed(audit_.config, finding);
+      if (!allowed || is_news(finding)) file(std::move(finding));
+      if (!allowed) return true;
+    }
+    return false;
+  }
+
+  // Whether a broken sum has a form that loops use on purpose. Then it cannot be checked.
+  bool excuses(const Window& window, bool has_reference) {
+    const int at = window.first_break();
+    if (at < 0) return false;
+    const char* reason = nullptr;
+    if (is_masked(window)) {
+      reason = "sums that are masked after each micro-batch";
+    } else if (!has_reference && is_running_mean(window)) {
+      reason = "the weights of running means, which only a whole batch can show";
+    } else if (baseline_.probed.trace->facts.has_comm_hook &&
+               window.batches[at].link == Link::Other) {
+      reason = "sums that DDP's communication hook changes";
+    }
+    if (reason != nullptr) unchecked_[reason].insert(window.name);
+    return reason != nullptr;
   }
 
   // Asks for noise runs only once the answer depends on them.
@@ -70,14 +96,14 @@ class Accumulation {
       return !root_ || (root_->outcome->step >= step && !root_->outcome->before_step);
     };
     if (!agree()) root_ = audit_.first_difference();
-    return agree();
+    return agree() && !baseline_.unrepeated;
   }
 
   // An allowed break counts as a sum from then on, and its parameter joins `broken`.
   bool finds_broken_sum(std::vector<Window> windows, int step, Names& broken) {
     while (std::optional<BrokenSum> found = check_sums(windows, step)) {
       if (!is_allowed(audit_.config, found->finding)) {
-        file(with_line(std::move(*found), audit_.explainer()));
+        file(std::move(*found));
         return true;
       }
       for (Window& window : windows) {
@@ -89,34 +115,22 @@ class Accumulation {
           broken.insert(window.name);
         }
       }
-      if (is_news(found->finding)) file(with_line(std::move(*found), audit_.explainer()));
+      if (is_news(found->finding)) file(std::move(*found));
     }
     return false;
   }
 
-  // After an allowed finding, it fits again without the parameters that the allowance covers.
-  bool finds_wrong_weights(const PooledWindows& parts, const PooledWindows& wholes,
-                           const Step& step, const Names& broken) {
-    std::vector<Window> windows = without(broken, parts.windows());
-    const Step& whole = *baseline_.reference->find_step(step.index);
-    const bool same_forward = outputs_agree(whole, step);
-    const bool mixes = !same_forward && mixing_module(audit_.config, whole, step,
-                                                      baseline_.reference->facts.batch_norms);
-    while (auto finding =
-               mixes ? check_size(windows, wholes.windows(), step.index)
-                     : check_weights(windows, wholes.windows(), step.index, coarsest_eps(step))) {
-      // Random draws can bring about any weights.
-      if (!same_forward && draw_differently(baseline_, step.index, audit_.explainer()))
-        return false;
-      if (parts.ranks() > 1) {
-        finding->details.push_back({"ranks", concat("these are the micro-batches of ",
-                                                    parts.ranks(), " ranks, rank by rank")});
+  bool finds_cleared(std::vector<Window> windows, int step, Names& broken) {
+    while (std::optional<BrokenSum> found = check_cleared(windows, step)) {
+      const bool allowed = is_allowed(audit_.config, found->finding);
+      if (!allowed || is_news(found->finding)) file(std::move(*found));
+      if (!allowed) return true;
+      for (Window& window : windows) {
+        if (!window.is_cleared || !allows(audit_.config, Cause::MicroBatchLost, window.name))
+          continue;
+        window.is_cleared = false;
+        broken.insert(window.name);
       }
-      file(*finding);
-      if (!finding->cause || !is_allowed(audit_.config, *finding)) return true;
-      std::erase_if(windows, [this, cause = *finding->cause](const Window& window) {
-        return allows(audit_.config, cause, window.name);
-      });
     }
     return false;
   }
@@ -128,17 +142,27 @@ class Accumulation {
     });
   }
 
+  void file(BrokenSum broken) {
+    broken.finding.source = line_of_break(broken, audit_.explainer());
+    file(std::move(broken.finding));
+  }
+
   void file(Finding finding) {
+    const int index = finding.step.value_or(0);
+    if (!finding.source) finding.source = line_of_backward(finding, audit_.explainer());
+    const std::optional<Update>& update = baseline_.probed.trace->find_step(index)->update;
+    if (!finding.source && update) finding.source = update->source;
     finding.place = {baseline_.pairing.whole_batch ? Place::Part::WholeBatch : Place::Part::Sums};
-    finding.summary =
-        concat("the micro-batches of step ", finding.step.value_or(0), " do not add up");
+    finding.summary = concat("the micro-batches of step ", index, " do not add up");
     audit_.file(std::move(finding));
   }
 
   Audit& audit_;
   const Baseline& baseline_;
   std::optional<Root> root_;
-  Names summed_otherwise_;  // As of the last step that both runs began alike.
+  WholeBatch whole_batch_;
+  Names summed_otherwise_;                  // As of the last step that both runs began alike.
+  std::map<std::string, Names> unchecked_;  // By reason.
 };
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include "checks/checks.h"
 #include "checks/report/verdict.h"
 #include "checks/runs/capture_path.h"
+#include "checks/runs/repetition.h"
+#include "checks/runs/rounding.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -34,7 +36,7 @@ Survey survey(const Config& config, const Baseline& baseline) {
                          probed.bitwise() && baseline.bare.comparison.bitwise(),
               .sensitivity = baseline.sensitivity(),
               .coverage = measure_coverage(*baseline.reference, candidate, probed),
-              .grid = make_grid({&probed, &baseline.bare.comparison})};
+              .grid = make_grid(probed, baseline.bare.comparison)};
   made.coverage.compilation = baseline.unprobed_facts().compilation;
   const std::string parity = "eager vs " + made.backend;
   std::vector<std::string_view> titles = names_of(config.checks);
@@ -62,7 +64,8 @@ Explainer& Audit::explainer() {
 std::optional<Root> Audit::first_difference() {
   if (std::exchange(knows_rounding_, true)) return first_difference_;
   const std::optional<Root> root = first_root(baseline());
-  if (root && may_be_rounding(config, *baseline_) && !explainer().is_certain(*root)) {
+  // Tapes of runs that were each fed other data would show any fault by chance.
+  if (root && (may_be_data(*root, *baseline_) || !explainer().is_certain(*root))) {
     allow_for_rounding(config, runs, *baseline_);
   }
   return first_difference_ = first_root(*baseline_);

@@ -25,7 +25,7 @@ void check_two_loops(Audit& audit, const Facts& reference, const Trace& candidat
       "nothing";
   // Ranks are held against each other too, which takes no reference.
   if (candidate.ranks.size() > 1 && !candidate.facts.replicas.empty()) {
-    audit.casebook.gaps.push_back("all but the ranks' agreement, since " + reason);
+    audit.casebook.gaps.push_back({"all but the ranks' agreement, since " + reason});
     return;
   }
   audit.casebook.obstacles.push_back(
@@ -93,20 +93,19 @@ void check_each_graph(Audit& audit, const Facts& candidate) {
                                   "call each captured function " + calls_needed(audit.config)});
   }
   if (!elsewhere.empty()) {
-    casebook.gaps.push_back("replayed only outside the compared steps: " + join(elsewhere, ", "));
+    casebook.gaps.push_back({"replayed only outside the compared steps", elsewhere});
   }
   if (!again.empty()) {
     casebook.gaps.push_back(
-        "further graphs of a function, with fewer than two replays in the compared steps: " +
-        join(again, ", "));
+        {"further graphs of a function, with fewer than two replays in the compared steps", again});
   }
   // Inductor makes and drops graphs as it sees fit.
   if (!candidate.functions.empty() || candidate.compilation.graphs > 0) return;
   const auto rare =
       std::ranges::count_if(candidate.replays, [](int count) { return count < kFewestReplays; });
   if (rare > 0) {
-    casebook.gaps.push_back(concat(rare, " of the loop's ", candidate.replays.size(),
-                                   " graphs, with fewer than two replays in the compared steps"));
+    casebook.gaps.push_back({concat(rare, " of the loop's ", candidate.replays.size(),
+                                    " graphs, with fewer than two replays in the compared steps")});
   }
 }
 
@@ -117,6 +116,12 @@ void check_contrast(Audit& audit) {
   const Facts& reference = baseline.reference->facts;
   const Facts& candidate = baseline.probed.trace->facts;
   const bool is_parity = audit.config.has(Check::Parity);
+  if (audit.config.compile && !candidate.used_compile_setting) {
+    audit.casebook.obstacles.push_back(
+        {concat("nothing used the compile setting at ", audit.config.compile->where),
+         "set backend: compile and pass the step or the model to run.capture, or leave the setting "
+         "out"});
+  }
   if (baseline.reference->steps.empty() || !(is_parity || candidate.captures)) return;
   if (candidate.capture() == Capture::Nothing) {
     if (is_parity) check_two_loops(audit, reference, *baseline.probed.trace);

@@ -12,6 +12,16 @@
 namespace gradaudit {
 namespace {
 
+// An entry of a recording's provenance, with a list's words joined; empty if it has none.
+std::string text_of(const Json& provenance, const char* key) {
+  if (!provenance.contains(key)) return "";
+  std::vector<std::string> words;
+  for (const Json& word : provenance[key]) {
+    if (word.is_string()) words.push_back(word.get<std::string>());
+  }
+  return join(words, " ");
+}
+
 // What the two recordings say differently of where they come from.
 std::optional<Finding> provenance_note(const Recording& reference, const Recording& candidate) {
   const Json one = Json::parse(reference.provenance);
@@ -22,7 +32,7 @@ std::optional<Finding> provenance_note(const Recording& reference, const Recordi
   }
   for (const char* key : {"torch", "cuda", "device", "commit"}) {
     const auto text = [key](const Json& json) {
-      return json.contains(key) && json[key].is_string() ? json[key].get<std::string>() : "none";
+      return text_of(json, key).empty() ? "none" : text_of(json, key);
     };
     if (text(one) != text(other))
       changes.push_back(concat(key, " (", text(one), ", ", text(other), ")"));
@@ -31,19 +41,35 @@ std::optional<Finding> provenance_note(const Recording& reference, const Recordi
   return Finding{.message = "the recordings differ in " + join(changes, ", ")};
 }
 
-void file_limits(Audit& audit, bool has_noise) {
-  const Baseline& baseline = audit.baseline();
-  if (std::ranges::any_of(baseline.probed.comparison.outcomes, &Outcome::needs_values)) {
-    audit.casebook.gaps.emplace_back(
-        "single elements: traces hold no values, so tolerances were judged by L2 errors");
+// A small L2 error may still hold one element that is not close, and traces hold no elements.
+std::optional<Obstacle> needs_elements(const Config& config, const Comparison& comparison) {
+  for (const Outcome& outcome : comparison.outcomes) {
+    if (!outcome.needs_values) continue;
+    const Tolerance tolerance = select(config, outcome.site()).value_or(Tolerance{});
+    const double error =
+        distance(outcome.reference->fingerprint, outcome.candidate->fingerprint).error;
+    if (tolerance.mode != Tolerance::Mode::Elementwise || 2 * error <= tolerance.atol) continue;
+    return Obstacle{concat(describe(outcome.site()),
+                           " differs, and a trace has no elements to hold to rtol and atol"),
+                    "give the tolerance as {relative: ...}", Obstacle::Sort::Comparison};
   }
-  const Finding* first = first_fault(audit.config, audit.casebook);
-  if (!has_noise && first != nullptr && first->relative_error && !first->different_inputs &&
-      may_be_rounding(audit.config, baseline)) {
-    audit.casebook.notes.push_back({.message =
-                                        "the reference has no noise runs, so any changed bit "
-                                        "fails; record it with --noise, or set a tolerance"});
+  return std::nullopt;
+}
+
+void file_limits(Audit& audit) {
+  const Comparison& comparison = audit.baseline().probed.comparison;
+  if (auto obstacle = needs_elements(audit.config, comparison)) {
+    audit.casebook.obstacles.push_back(std::move(*obstacle));
+  } else if (std::ranges::any_of(comparison.outcomes, &Outcome::needs_values)) {
+    audit.casebook.gaps.push_back(
+        {"exact errors: traces hold no values, so those near a limit are estimates"});
   }
+}
+
+Subject subject_of(const Recording& reference, const Recording& candidate) {
+  const Json one = Json::parse(reference.provenance);
+  const Json other = Json::parse(candidate.provenance);
+  return {text_of(other, "command"), text_of(one, "command"), text_of(other, "torch")};
 }
 
 class Differ {
@@ -66,7 +92,8 @@ class Differ {
     account_for_end(reference_, reference, candidate, ends);
     account_for_end(candidate_, candidate, reference, ends);
     keep_common_steps(reference, candidate);
-    candidate.facts.backend = "eager";  // Nothing need have been captured.
+    candidate.facts.backend = "eager";            // Nothing need have been captured,
+    candidate.facts.used_compile_setting = true;  // or compiled.
 
     const int noise_runs = reference_.noise_runs(rank);
     const auto noise = [&, has_start = !reference.start.empty()](int number) {
@@ -79,11 +106,12 @@ class Differ {
                 {.has_other_reference = true, .is_script = true});
     audit.casebook = std::move(ends);
     run_checks(audit);
-    file_limits(audit, noise_runs > 0);
+    file_limits(audit);
     if (auto note = provenance_note(reference_, candidate_)) audit.casebook.notes.push_back(*note);
     Report report = conclude(audit);
     report.title = concat(reference_.path.string(), " vs ", candidate_.path.string());
     report.backend = "diff";
+    report.subject = subject_of(reference_, candidate_);
     return report;
   }
 
@@ -141,9 +169,13 @@ class Differ {
     } else if (trace.is_cut_off && trace.steps.empty()) {
       casebook.obstacles.push_back({name + " was cut off before a step ended", "record it again",
                                     Obstacle::Sort::Recording});
-    } else if (trace.is_cut_off || (facts.stopped && end_of(trace) < end_of(other))) {
-      casebook.gaps.push_back(concat("steps from ", end_of(trace), " on, where ", name,
-                                     trace.is_cut_off ? " was cut off" : " ends"));
+    } else if (trace.is_cut_off && end_of(trace) < config_.end_step.value_or(kEndless)) {
+      casebook.obstacles.push_back(
+          {concat(name, " was cut off after step ", end_of(trace) - 1),
+           concat("record it again, or compare what it has with steps: {to: ", end_of(trace), "}"),
+           Obstacle::Sort::Recording});
+    } else if (facts.stopped && end_of(trace) < end_of(other)) {
+      casebook.gaps.push_back({concat("steps from ", end_of(trace), " on, where ", name, " ends")});
     }
   }
 

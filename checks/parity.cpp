@@ -1,14 +1,16 @@
 // What the candidate does otherwise than its reference.
 #include <algorithm>
-#include <cmath>
 
 #include "checks/accumulation/batches.h"
 #include "checks/accumulation/draws.h"
 #include "checks/accumulation/sums.h"
 #include "checks/causes/causes.h"
 #include "checks/checks.h"
+#include "checks/doubts.h"
 #include "checks/explain/compilation.h"
 #include "checks/explain/divergence.h"
+#include "checks/explain/final_gradients.h"
+#include "checks/runs/repetition.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -25,25 +27,34 @@ When when_of(const Root& root, const Trace& reference) {
 // Then it would be dropped as a consequence, so the runs that explain it are spared.
 bool follows_a_fault(Audit& audit, const Root& root) {
   const Finding* first = first_fault(audit.config, audit.casebook);
-  return first != nullptr && !first->different_inputs &&
+  return first != nullptr && first->place.part != Place::Part::Inputs &&
          first->when() < when_of(root, *audit.baseline().reference);
 }
 
-Finding explain(Audit& audit, const Root& root) {
+Finding explain(Audit& audit, const Root& first) {
   const Baseline& baseline = audit.baseline();
-  Finding finding = audit.explainer().explain(root);
+  Explainer& explainer = audit.explainer();
+  const bool is_bare = first.side == &baseline.bare;
+  const Root root = is_bare || baseline.pairing.whole_batch
+                        ? nearest_the_loss(first, *baseline.reference)
+                        : first;
+  Finding finding = explainer.explain(root);
   if (baseline.pairing.whole_batch) {
-    explain_by_batches(audit.config, baseline, root, finding);
+    explain_by_batches(audit.config, baseline, explainer, root, finding);
   } else {
-    explain_by_sums(baseline, audit.explainer(), finding);
+    explain_by_sums(baseline, explainer, finding);
     name_stage(audit.config, audit.runs, baseline, root, finding);
   }
-  finding.place = when_of(root, *baseline.reference).second;
+  if (is_bare && !baseline.pairing.whole_batch && is_only_a_phase(finding)) {
+    if (finding.cause != Cause::WrongForward) explain_by_loss(baseline, audit.runs, finding);
+    if (finding.cause == Cause::WrongForward) explain_by_hooks(baseline, explainer, finding);
+  }
+  finding.place = when_of(first, *baseline.reference).second;
   return finding;
 }
 
 void file(Audit& audit, Finding finding) {
-  if (finding.different_inputs) {
+  if (finding.cause == Cause::DifferentInputs) {
     finding.summary =
         concat("the runs were fed different inputs in step ", finding.step.value_or(0));
   }
@@ -56,16 +67,11 @@ bool file_other_inputs(Audit& audit, const Root& root) {
   const Baseline& baseline = audit.baseline();
   if (!baseline.probed.trace->facts.is_script || !root.outcome->before_step) return false;
   const Outcome* input = causes::first_other_input(baseline.probed.comparison, *baseline.reference);
-  if (input == nullptr) return false;
+  if (input == nullptr || baseline.unrepeated) return false;
   Finding finding = audit.explainer().explain({&baseline.probed, input});
   finding.place = {Place::Part::Inputs};
   file(audit, std::move(finding));
   return true;
-}
-
-bool is_only_a_phase(const Finding& finding) {
-  return finding.cause == Cause::WrongForward || finding.cause == Cause::WrongBackward ||
-         finding.cause == Cause::WrongUpdate;
 }
 
 // A reference that differs from itself as much as noise runs found can exceed their limits too.
@@ -74,32 +80,19 @@ bool may_be_chance(const Baseline& baseline, const Finding& finding) {
   return finding.reference_repeats == false && baseline.sensitivity() >= 1;
 }
 
-// Where noise runs broke off, a difference in the lower half of the digits may well be rounding.
-std::optional<Obstacle> unmeasured_rounding(const Baseline& baseline, const Outcome& fault) {
-  if (baseline.noise_failure.empty() || fault.mismatch != Mismatch::Values) return std::nullopt;
-  if (fault.limit > 0 || fault.error >= std::sqrt(info(fault.either().dtype).eps))
-    return std::nullopt;
-  return Obstacle{
-      concat(describe(fault.site()), " is off by ", scientific(fault.error),
-             ", and rounding could not be measured: in a noise run, ", baseline.noise_failure),
-      "let the loop run when its ops round otherwise, or give a tolerance in place of auto",
-      Obstacle::Sort::Comparison};
-}
-
 // Files a root as a finding, or as an obstacle where it proves nothing. Returns whether it was a
 // finding that the config allows.
 bool file_root(Audit& audit, const Root& root, bool stands_alone) {
   const Baseline& baseline = audit.baseline();
+  if (baseline.unrepeated) return false;
   std::optional<Obstacle> obstacle;
-  if (baseline.pairing.whole_batch) obstacle = draws_obstacle(baseline, root, audit.explainer());
+  if (baseline.pairing.whole_batch) obstacle = incomparable(baseline, root, audit.explainer());
   if (!obstacle) {
     Finding finding = explain(audit, root);
     finding.stands_alone = stands_alone;
     const bool allowed = is_allowed(audit.config, finding);
-    if (!allowed && is_only_a_phase(finding)) {
-      if (may_be_chance(baseline, finding)) return false;
-      obstacle = unmeasured_rounding(baseline, *root.outcome);
-    }
+    if (!allowed && is_only_a_phase(finding) && may_be_chance(baseline, finding)) return false;
+    if (!allowed) obstacle = doubt_of(baseline, root, finding);
     if (!obstacle) {
       file(audit, std::move(finding));
       return allowed;
@@ -111,15 +104,19 @@ bool file_root(Audit& audit, const Root& root, bool stands_alone) {
 
 // What differs after an allowed finding is taken to follow from it, but for sites that it spared.
 std::optional<Root> pass_over(Audit& audit, const Side& side, int step, const Site& site) {
-  audit.casebook.gaps.push_back(concat("whatever differs from step ", step,
-                                       " on as a consequence of the allowed finding at ",
-                                       describe(site)));
+  audit.casebook.gaps.push_back(
+      {concat("whatever differs from step ", step,
+              " on as a consequence of the allowed finding at ", describe(site))});
   return root_after(side, step);
 }
 
 void file_differences(Audit& audit) {
   std::optional<Root> root = first_root(audit.baseline());
   if (!root || follows_a_fault(audit, *root)) return;
+  if (auto obstacle = one_sided_warm_up(audit.baseline())) {
+    audit.casebook.obstacles.push_back(std::move(*obstacle));
+    return;
+  }
   root = audit.first_difference();
   if (!root) return;
   // A loop that sums otherwise on purpose differs from the whole batch. From eager it need not.
@@ -143,6 +140,38 @@ void file_differences(Audit& audit) {
   }
 }
 
+// No rounding gives an optimizer another setting, so noise does not excuse what that has changed.
+void file_unlike_setting(Audit& audit) {
+  const Baseline& baseline = audit.baseline();
+  const Casebook& casebook = audit.casebook;
+  const auto is_excuse = [&audit](const Finding& finding) {
+    return is_allowed(audit.config, finding);
+  };
+  if (!casebook.obstacles.empty() || std::ranges::any_of(casebook.findings, is_excuse)) return;
+  int asked = -1;
+  for (const Outcome& outcome : baseline.probed.comparison.outcomes) {
+    const Site& site = outcome.site();
+    if (outcome.bitwise || outcome.before_step || outcome.step == asked ||
+        site.kind != Kind::State || !baseline.reference->facts.optimized.contains(site.name)) {
+      continue;
+    }
+    const std::optional<Tolerance> tolerance = select(audit.config, site);
+    if (!tolerance || tolerance->mode != Tolerance::Mode::Auto) continue;
+    asked = outcome.step;
+    const MaybeDiagnosis diagnosis = causes::unlike_setting(
+        *baseline.reference->find_step(asked), *baseline.probed.trace->find_step(asked));
+    if (!diagnosis) continue;
+    Finding finding{.step = asked,
+                    .site = site,
+                    .place = {Place::Part::End},
+                    .summary = concat("the optimizers' settings differ in step ", asked),
+                    .measure = "as small as rounding so far"};
+    apply(*diagnosis, finding);
+    audit.file(std::move(finding));
+    return;
+  }
+}
+
 // Freed memory is a fault even while nothing has reused it. Once something differs, that finding
 // has the sharper account of it.
 void file_freed_memory(Audit& audit) {
@@ -163,9 +192,11 @@ void file_failure(Audit& audit) {
   const Baseline& baseline = audit.baseline();
   const Facts& facts = baseline.unprobed_facts();
   const std::optional<Failure>& probed = baseline.probed.trace->facts.failure;
-  if (facts.failure) {
-    const bool is_compiled = facts.compilation.graphs > 0 || facts.capture() == Capture::Compiled;
-    audit.file(describe_failure(probed.value_or(*facts.failure), is_compiled));
+  if (facts.failure && facts.failure->is_of_emulation) {
+    audit.casebook.obstacles.push_back(
+        {facts.failure->message, facts.failure->fix, Obstacle::Sort::Comparison});
+  } else if (facts.failure) {
+    audit.file(describe_failure(probed.value_or(*facts.failure), facts));
   } else if (probed) {
     audit.casebook.obstacles.push_back(
         {"the candidate runs without probes, but with them, " + probed->message,
@@ -182,10 +213,12 @@ void check_parity(Audit& audit) {
   if (auto note = probe_effect_note(baseline)) casebook.notes.push_back(*note);
   if (baseline.lost() > 0) return;
   if (baseline.pairing.whole_batch && audit.config.has(Check::Parity)) {
-    casebook.gaps.emplace_back(
-        "activations and their gradients, since the reference takes each batch whole");
+    casebook.gaps.push_back(
+        {"activations and their gradients, since the reference takes each batch whole"});
   }
   file_differences(audit);
+  if (baseline.unrepeated) casebook.obstacles.push_back(obstacle_of(*baseline.unrepeated));
+  file_unlike_setting(audit);
   file_freed_memory(audit);
   file_failure(audit);
   if (auto note = accumulator_note(candidate)) casebook.notes.push_back(*note);

@@ -22,4 +22,23 @@ std::uint64_t generator_mark(int gpu) {
   return mark + at::detail::getCUDAHooks().getDefaultGenerator(index).get_offset();
 }
 
+SavedGenerators::SavedGenerators(bool with_gpus) {
+  const auto save = [this](at::Generator generator) {
+    const std::scoped_lock lock(generator.mutex());
+    restores_.emplace_back([generator, state = generator.get_state()]() mutable {
+      const std::scoped_lock again(generator.mutex());
+      generator.set_state(state);
+    });
+  };
+  save(at::detail::getDefaultCPUGenerator());
+  const auto& gpus = at::detail::getCUDAHooks();
+  for (c10::DeviceIndex index = 0; with_gpus && index < gpus.deviceCount(); ++index) {
+    save(gpus.getDefaultGenerator(index));
+  }
+}
+
+SavedGenerators::~SavedGenerators() {
+  for (const auto& restore : restores_) restore();
+}
+
 }  // namespace gradaudit

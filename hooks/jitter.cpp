@@ -4,8 +4,10 @@
 #include <ATen/Context.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <cmath>
@@ -13,6 +15,7 @@
 #include <string>
 
 #include "hooks/tensors.h"
+#include "src/scalar.h"
 
 namespace gradaudit {
 namespace {
@@ -85,20 +88,57 @@ double amplitude(std::string_view name, const std::vector<at::Tensor>& inputs,
   return std::max(ulps * info(dtype).eps, dtype == DType::Float32 ? reduced_eps(name, output) : 0);
 }
 
-void shake(const at::Tensor& tensor, double size, std::uint64_t seed) {
-  const at::Tensor wide = tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
+// Up to which magnitude whole numbers stay, and no value crosses one, so that masks, counts and
+// probabilities remain what they are. In a narrow type, large values are whole by rounding alone:
+// there, a count is known by its whole inputs.
+at::Tensor bound_of_counts(const std::vector<at::Tensor>& inputs, double size,
+                           const at::Tensor& wide) {
+  if (size < info(DType::Float16).eps) return wide.new_full({}, 1 / (16 * size));
+  at::Tensor bound = wide.new_full({}, 1 / size);
+  for (const at::Tensor& input : inputs) {
+    if (why_unreadable(input) || !input.is_floating_point() || input.element_size() < 2 ||
+        input.device() != wide.device()) {
+      continue;
+    }
+    bound = bound.where(input.eq(input.round()).all(), 1);
+  }
+  return bound;
+}
+
+at::Tensor pattern_for(const at::Tensor& wide, std::uint64_t seed) {
   auto& hooks = at::globalContext();
   at::Generator generator =
-      tensor.is_cuda()
-          ? hooks.getAcceleratorHooksInterface(at::kCUDA).getNewGenerator(tensor.device().index())
+      wide.is_cuda()
+          ? hooks.getAcceleratorHooksInterface(at::kCUDA).getNewGenerator(wide.device().index())
           : at::detail::createCPUGenerator();
   generator.set_current_seed(seed);
-  const at::Tensor moved = at::empty(wide.sizes(), wide.options()).uniform_(-1, 1, generator);
-  moved.mul_(size).mul_(wide).add_(wide);
-  // Whole numbers stay, or masks and counts would drown everything, and none is crossed, so that
-  // a probability stays one. An infinity would have become NaN.
-  moved.clamp_(wide.floor(), wide.ceil());
-  tensor.copy_(moved.where(wide.isfinite(), wide));
+  return at::empty(wide.sizes(), wide.options()).uniform_(-1, 1, generator);
+}
+
+void shake(const at::Tensor& tensor, const std::vector<at::Tensor>& inputs, double size,
+           std::uint64_t seed, bool mirrored) {
+  constexpr double kSmallestNormalHalf = 0x1p-14;
+  constexpr double kLargestHalf = 65504;
+  const bool is_half = tensor.scalar_type() == at::kHalf;
+  const at::Tensor wide = tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
+  const at::Tensor magnitude = wide.abs();
+  at::Tensor stays = wide.isfinite().logical_not_();
+  // A backward has no attention masks, and a scaled gradient may be as large as one.
+  if (torch::autograd::get_current_graph_task_id() == -1 || at::GradMode::is_enabled()) {
+    stays.logical_or_(wide.le(is_half ? format::kHalfMaskLimit : format::kUsualMaskLimit));
+  }
+  // Below its normal range, a type's spacing no longer shrinks with the value.
+  const at::Tensor reach = is_half ? magnitude.clamp_min(kSmallestNormalHalf) : magnitude;
+  at::Tensor moved = pattern_for(wide, seed).mul_(mirrored ? -size : size).mul_(reach).add_(wide);
+  at::Tensor is_bounded = magnitude.le(bound_of_counts(inputs, size, wide));
+  if (is_half) {
+    // Among values that are all so small, a zero has most likely underflowed.
+    const at::Tensor largest = magnitude.max();
+    is_bounded.logical_and_(largest.ge(kSmallestNormalHalf).logical_or_(largest.eq(0)));
+    moved.clamp_(-kLargestHalf, kLargestHalf);
+  }
+  moved = moved.clamp(wide.floor(), wide.ceil()).where(is_bounded, moved);
+  tensor.copy_(wide.where(stays, moved));
 }
 
 }  // namespace
@@ -116,7 +156,7 @@ void jitter(std::string_view name, const std::vector<at::Tensor>& inputs,
     if (copies && (inputs.empty() || inputs.back().element_size() <= output.element_size()))
       continue;
     if (at::has_internal_overlap(real) == at::MemOverlap::Yes) continue;
-    shake(real, amplitude(name, inputs, real) * (mirrored ? -1 : 1), seed);
+    shake(real, inputs, amplitude(name, inputs, real), seed, mirrored);
   }
 }
 

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "hooks/grad_hook.h"
+#include "hooks/parts.h"
 #include "hooks/reading.h"
 #include "hooks/tensors.h"
 
@@ -46,12 +47,6 @@ auto find_op(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Kernel>();
 }
 
-bool is_readable(const at::Tensor& tensor, const Site& site, Recorder& recorder) {
-  const std::optional<std::string> what = why_unreadable(tensor);
-  if (what) recorder.refuse(site, *what);
-  return !what;
-}
-
 std::atomic<bool> only_mode_is_blind = false;
 
 // The dispatcher shows a probe to modes, unwraps tensors, and makes the values of lazy ones.
@@ -62,11 +57,18 @@ bool needs_dispatcher(const at::Tensor& tensor) {
          tensor.key_set().has_any(kWrapped) || is_lazy(tensor);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): as deep as subclasses wrap each other.
 void send(const at::Tensor& tensor, const Site& site, Recorder& recorder, RecorderId id,
           const at::Tensor* unless, const std::function<void()>& before_reading) {
   static const auto op = find_op<decltype(observe_kernel)>("gradaudit::observe");
-  if (!recorder.selects(site) || !is_readable(tensor, site, recorder)) return;
-  if (!needs_dispatcher(tensor)) {
+  if (!recorder.selects(site)) return;
+  if (const std::optional<std::string> what = why_unreadable(tensor)) {
+    if (before_reading) before_reading();
+    const Parts parts = may_have_parts(tensor, site.kind) ? parts_of(tensor) : Parts();
+    if (parts.empty()) recorder.refuse(site, *what);
+    for (const auto& [suffix, part] : parts)
+      send(part, {site.name + suffix, site.kind}, recorder, id, unless, {});
+  } else if (!needs_dispatcher(tensor)) {
     read_into(recorder, tensor, site, unless, before_reading);
   } else {
     if (before_reading) before_reading();
@@ -100,7 +102,11 @@ void observe_together(std::span<const Sighting> all, RecorderId id, std::functio
 void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId id) {
   const Site site{name, Kind::Grad};
   const auto recorder = find_recorder(id);
-  if (recorder && recorder->selects(site) && is_readable(tensor, site, *recorder)) {
+  if (!recorder || !recorder->selects(site)) return;
+  const std::optional<std::string> what = why_unreadable(tensor);
+  if (what && !may_have_parts(tensor, site.kind)) {
+    recorder->refuse(site, *what);
+  } else {
     attach_kernel(tensor, name, id);
   }
 }

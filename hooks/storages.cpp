@@ -39,14 +39,17 @@ void Storages::forget_emptied(int graph) {
   std::erase_if(loans_[graph], [this](const Loan& loan) { return is_alive_at(loan.storage, 0); });
 }
 
+bool Storages::is_in_use(StorageId storage, const HeldTensors& held) const {
+  // The backend holds the storage's Python object too.
+  const auto ours = held.find(storage);
+  return pinned_.at(storage).use_count() > (ours == held.end() ? 0 : ours->second + 1);
+}
+
 std::vector<Loan> Storages::take_freed(int graph, const HeldTensors& held) {
   std::vector<Loan> freed;
   std::erase_if(loans_[graph], [&](const Loan& loan) {
-    // The backend holds the storage's Python object too.
-    const auto ours = held.find(loan.storage);
-    const bool is_only_ours =
-        ours != held.end() && pinned_.at(loan.storage).use_count() <= ours->second + 1;
-    const bool is_freed = is_only_ours || !is_alive_at(loan.storage, loan.address);
+    const bool is_freed =
+        !is_in_use(loan.storage, held) || !is_alive_at(loan.storage, loan.address);
     if (is_freed) freed.push_back(loan);
     return is_freed;
   });

@@ -35,6 +35,11 @@ class Storages {
   // FSDP gives a storage its memory within the step, and takes it away again.
   void forget_emptied(int graph);
 
+  [[nodiscard]] bool is_of_a_graph(StorageId storage) const { return of_graphs_.contains(storage); }
+
+  // Whether the program itself still has a tensor on it.
+  [[nodiscard]] bool is_in_use(StorageId storage, const HeldTensors& held) const;
+
   // The loans whose memory has gone since the last call.
   std::vector<Loan> take_freed(int graph, const HeldTensors& held);
 

@@ -144,6 +144,26 @@ void Taper::join_graph(Op& op, const std::vector<Operand>& operands, bool is_cap
   }
 }
 
+void Taper::note_unwatched_writes(int graph, const std::unordered_set<StorageId>& seen,
+                                  const HeldTensors& held) {
+  std::unordered_map<StorageId, const Op*> last_writers;
+  for (const Op& op : tape.ops) {
+    if (op.graph == kNoGraph || op.escaped || op.is_view || op.probe) continue;
+    // What a graph makes and then reads shows in the results that it goes into.
+    for (const Use& input : op.inputs) {
+      if (storages.is_of_a_graph(input.storage)) last_writers.erase(input.storage);
+    }
+    if (op.graph != graph || op.name.find("empty") != std::string::npos) continue;
+    for (const Use& output : op.outputs) last_writers[output.storage] = &op;
+  }
+  for (const auto& [storage, op] : last_writers) {
+    if (op->in_backward || !op->source || seen.contains(storage) ||
+        !storages.is_in_use(storage, held))
+      continue;
+    tape.unwatched_writes.insert(name_of_call(op->name, *op->source));
+  }
+}
+
 void Taper::collect(bool keep) {
   Reading reading = recorder_->read();
   lost_ = lost_ || (keep && reading.lost > 0);

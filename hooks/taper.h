@@ -40,6 +40,11 @@ class Taper {
   int end_op(Op op, const Call& call, const c10::IValue& result, const Caller& caller, int graph,
              bool is_captured);
 
+  // After a step that replayed the graph: notes its calls whose results outlive the step, and lie
+  // in none of the `seen` storages.
+  void note_unwatched_writes(int graph, const std::unordered_set<StorageId>& seen,
+                             const HeldTensors& held);
+
   // Collects the fingerprints taken so far, or drops them. The caller has waited for all streams.
   void collect(bool keep);
 

@@ -1,6 +1,7 @@
 #include "checks/audit.h"
 
 #include <ATen/Context.h>
+#include <torch/version.h>
 
 #include "library/cuda_graph.h"
 #include "library/execution.h"
@@ -39,6 +40,7 @@ std::string choose_backend(const Config& config, at::Device device) {
 Report audit_loops(const Loop& train, const std::filesystem::path& path, const Loop& reference) {
   Config config;
   if (!path.empty()) read_config_file(path, config);
+  config.compile.reset();  // A config may serve Python too.
   if (!train) throw ConfigError("there is no loop to audit");
   if (config.grad_attribute.text != "grad") {
     throw ConfigError(config.grad_attribute.where + ": in C++, gradients are in grad()");
@@ -47,13 +49,17 @@ Report audit_loops(const Loop& train, const std::filesystem::path& path, const L
   const Facts known{.backend = choose_backend(config, device), .device = device.str()};
   const auto run = [&](const RunPlan& plan) -> std::optional<Trace> {
     // These need Python's dispatch modes and patches.
-    if (plan.tape_from || plan.capturing_steps || plan.without_dropout) return std::nullopt;
+    if (plan.tape_from || plan.capturing_steps || plan.without_dropout || plan.probe_losses ||
+        plan.loss_factor != 1)
+      return std::nullopt;
     Trace trace =
         execute(plan.role == Role::Reference && reference ? reference : train, config, plan, known);
     if (device.is_cuda()) cuda::free_retired();
     return trace;
   };
-  return audit(config, run, {.has_other_reference = reference != nullptr});
+  Report report = audit(config, run, {.has_other_reference = reference != nullptr});
+  report.subject.torch = TORCH_VERSION;
+  return report;
 }
 
 }  // namespace

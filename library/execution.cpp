@@ -7,6 +7,7 @@
 #include <map>
 #include <unordered_set>
 
+#include "hooks/generators.h"
 #include "hooks/leaf_hook.h"
 #include "hooks/ops.h"
 #include "library/cuda_graph.h"
@@ -80,9 +81,12 @@ struct Run::State {
   }
 
   void wait_for_device() const {
-    const at::Device device(facts.device);
-    if (!device.is_cuda()) return;
-    c10::impl::getDeviceGuardImpl(c10::kCUDA)->synchronizeDevice(device.index());
+    if (!at::Device(facts.device).is_cuda()) return;
+    const auto& gpus = at::detail::getCUDAHooks();
+    for (c10::DeviceIndex index = 0; index < gpus.deviceCount(); ++index) {
+      if (gpus.hasPrimaryContext(index))
+        c10::impl::getDeviceGuardImpl(c10::kCUDA)->synchronizeDevice(index);
+    }
   }
 };
 
@@ -178,14 +182,18 @@ Trace execute(const Loop& loop, const Config& config, const RunPlan& plan, const
         context.setDeterministicAlgorithms(on, warn);
         context.setDeterministicFillUninitializedMemory(fill);
       });
+  const bool is_changed =
+      config.deterministic != Config::Determinism::Off && !context.deterministicAlgorithms();
   if (config.deterministic != Config::Determinism::Off) {
     context.setDeterministicAlgorithms(true, config.deterministic == Config::Determinism::Auto);
     context.setDeterministicFillUninitializedMemory(false);
   }
   const c10::DeviceGuard on_device{at::Device(known.device)};
+  const SavedGenerators generators(at::hasCUDA());
   at::manual_seed(config.seed);
 
   Run::State state{config, plan, known};
+  if (is_changed) state.facts.changed = {"deterministic algorithms are on"};
   try {
     Run run(state);
     loop(run);

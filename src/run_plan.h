@@ -33,6 +33,8 @@ struct Jitter {
 // Before a fault stands, this many pairs of noise runs must have reached its step.
 inline constexpr int kNoisePairs = 4;
 
+inline constexpr const char* kLoss = "the loss";
+
 // It says all that a run does. It holds no tensor, since ranks run each other's plans.
 struct RunPlan {
   Role role = Role::Reference;
@@ -48,6 +50,8 @@ struct RunPlan {
   // Record all ops too, with the fingerprints of their tensors, from the end of the step before
   // this one.
   std::optional<int> tape_from;
+  std::set<std::string> writes;  // Probe the unwatched tensors that these calls write.
+  bool probe_losses = false;     // Probe the tensor that each backward starts from, as `kLoss`.
 
   // Interventions: how the run departs from the loop as written. Python has a context manager for
   // each.
@@ -57,11 +61,12 @@ struct RunPlan {
   // of captured functions, or for a loop that captures by itself, in these steps.
   std::optional<std::set<int>> capturing_steps;
   bool without_dropout = false;
+  double loss_factor = 1;  // Each backward starts from this, in place of 1.
 
   // Whether nothing of ours could make the loop raise. A reference is eager by definition.
   [[nodiscard]] bool is_as_written() const {
-    return !tape_from && !jitter && !capturing_steps && !without_dropout &&
-           (!stage || role == Role::Reference);
+    return !tape_from && writes.empty() && !probe_losses && loss_factor == 1 && !jitter &&
+           !capturing_steps && !without_dropout && (!stage || role == Role::Reference);
   }
 };
 

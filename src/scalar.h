@@ -22,6 +22,7 @@ namespace format {
 
 // Below -1e9 as bfloat16 rounds it.
 inline constexpr float kUsualMaskLimit = -0x1p29F;
+inline constexpr float kHalfMaskLimit = -60000;
 
 template <typename T, typename V>
 struct Integer {
@@ -62,7 +63,7 @@ struct Ieee : Integer<T, float> {
 };
 
 struct Float16 : Ieee<std::uint16_t, 10> {
-  static constexpr float kMaskLimit = -60000;
+  static constexpr float kMaskLimit = kHalfMaskLimit;
 #ifdef __CUDA_ARCH__
   GRADAUDIT_SHARED static float decode(Bits bits, int /*position*/) {
     return __half2float(__ushort_as_half(bits));

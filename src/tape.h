@@ -94,10 +94,18 @@ struct FreedUse {
   int step = 0;
 };
 
+// "aten.lerp_ at train.py:21"
+inline std::string name_of_call(const std::string& op, const Source& line) {
+  return op + " at " + line.file + ":" + std::to_string(line.line);
+}
+
 struct Tape {
   std::vector<Op> ops;
   std::vector<TapedGraph> graphs;
   std::vector<FreedUse> freed;
+  // The names of the captured calls which write a tensor that outlives the
+  // step and that nothing watches.
+  std::set<std::string> unwatched_writes;
 
   // The rest is filled only for the steps that a run's plan names.
   std::vector<Event> events;

@@ -17,11 +17,12 @@
 
 namespace gradaudit {
 
-// The optimizer update that ends a script's step.
+// What the optimizers did in one step.
 struct Update {
   std::map<std::string, std::string> settings;  // The host numbers that it used, such as "lr".
   std::optional<Source> source;
-  bool replayed = false;  // Then the settings are those of the capture.
+  bool replayed = false;                   // Then the settings are those of the capture.
+  std::set<std::string> without_gradient;  // Their parameters whose `.grad` was None.
 };
 
 struct Step {
@@ -37,6 +38,7 @@ struct Failure {
   std::string fix;  // Empty if the backend knows none.
   std::optional<Source> source;
   std::string traceback;
+  bool is_of_emulation = false;  // A real graph might hold what the replay backend refused.
 };
 
 // What torch.compile did in one run.
@@ -69,13 +71,17 @@ struct Facts {
   std::string device;
   int rank = 0;
   bool is_script = false;
-  bool stopped = false;     // Whether the config's steps ended the loop.
-  bool asked_role = false;  // Whether the loop read run.is_reference.
+  bool stopped = false;          // Whether the config's steps ended the loop.
+  std::optional<int> open_step;  // A compared step that the loop began and never ended.
+  bool asked_role = false;       // Whether the loop read run.is_reference.
   // Parameters that DDP or a DTensor replicates, each with the lowest rank that has the same copy.
   std::map<std::string, int> replicas;
-  bool hides_micro_batches = false;        // Whether FSDP kept some backward's gradients to itself.
-  bool watched = false;                    // Whether anything was watched or probed.
-  std::set<std::string> names;             // Of watched things, whether or not they were ever seen.
+  bool has_comm_hook = false;        // Whether DDP reduces with a hook of the loop's choice.
+  bool hides_micro_batches = false;  // Whether FSDP kept some backward's gradients to itself.
+  bool watched = false;              // Whether anything was watched or probed.
+  std::set<std::string> names;       // Of watched things, whether or not they were ever seen.
+  // Each watched root module, with the names of its modules, parameters and buffers.
+  std::map<std::string, std::set<std::string>> models;
   std::set<std::string> results;           // The names of captured functions.
   std::set<std::string> optimized;         // Parameters that an optimizer owns.
   std::vector<int> replays;                // Of each graph.
@@ -83,9 +89,11 @@ struct Facts {
   bool captures = false;                   // Whether the loop called run.capture.
   bool watched_late = false;               // Whether something was watched after a capture.
   std::vector<std::string> limits;         // What the backend cannot see.
-  std::set<int> replay_steps;              // In which any graph was replayed, compared or not.
-  bool asked_if_capturing = false;         // Whether captured code asked if it was being captured.
-  std::vector<double> dropouts_left_out;   // In a run without dropout, the rate of each call.
+  std::set<std::string> changed;           // How this run was not the user's program, in words.
+  bool used_compile_setting = false;
+  std::set<int> replay_steps;             // In which any graph was replayed, compared or not.
+  bool asked_if_capturing = false;        // Whether captured code asked if it was being captured.
+  std::vector<double> dropouts_left_out;  // In a run without dropout, the rate of each call.
   // These three are noted only if the plan says so.
   std::set<std::string> batch_norms;  // Watched modules that normalised by a batch's statistics.
   std::vector<double> dropouts;       // The rates of watched dropout layers.

@@ -157,8 +157,14 @@ std::string messages(const std::vector<Item>& items) {
   return text;
 }
 
+inline std::string gaps(const Coverage& coverage) {
+  std::vector<std::string> lines;
+  std::ranges::transform(coverage.not_checked, std::back_inserter(lines), &Gap::in_full);
+  return join(lines, "\n");
+}
+
 inline std::string gaps(const Report& report) {
-  return join(report.coverage.not_checked, "\n");
+  return gaps(report.coverage);
 }
 
 inline ::testing::AssertionResult is_inconclusive(const Report& report, std::string_view reason) {

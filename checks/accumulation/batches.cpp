@@ -4,7 +4,9 @@
 #include <cmath>
 #include <map>
 
+#include "checks/accumulation/lines.h"
 #include "checks/compare/pooling.h"
+#include "checks/compare/steps.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -79,34 +81,79 @@ const Record* first_shared(const Step& whole, const std::map<Site, Pooled>& part
   return first == whole.records.end() ? nullptr : &*first;
 }
 
-MaybeDiagnosis other_samples(const Step& whole, const Step& split) {
-  const std::map<Site, Pooled> parts = pool(split);
-  const Record* first = first_shared(whole, parts);
-  if (first == nullptr || first->site.kind != Kind::Input) return {};
-  if (!is_other_data(pool(whole).at(first->site), parts.at(first->site), first->dtype)) return {};
-  return Diagnosis{
-      .cause = Cause::WrongForward,
-      .message = "the two runs were fed different inputs: the micro-batches that reach " +
-                 first->site.name + " do not make up the whole batch",
-      .fix = "give both the same samples for each update",
-      .different_inputs = true};
-}
-
 // Whether the site is one of the module's own tensors, such as its running mean.
 bool belongs_to(const Site& site, const std::string& module) {
   const std::size_t dot = site.name.rfind('.');
   return module == (dot == std::string::npos ? "model" : site.name.substr(0, dot));
 }
 
-}  // namespace
-
-double coarsest_eps(const Step& step) {
-  double eps = 0;
-  for (const Record& record : step.records) {
-    if (info(record.dtype).size >= 2) eps = std::max(eps, info(record.dtype).eps);
-  }
-  return eps;
+void name_moving_state(const std::string& what, Finding& finding) {
+  finding.cause = Cause::WrongForward;
+  finding.message = what + " changes between micro-batches, so each meets another layer";
+  finding.fix = "change it once for each update, after the last micro-batch";
 }
+
+void explain_by_module(const std::string& module, const Baseline& baseline, Explainer& explainer,
+                       Finding& finding) {
+  const int step = finding.step.value_or(0);
+  finding = {.step = step, .site = Site{module, Kind::Value}, .summary = finding.summary};
+  if (!baseline.reference->facts.batch_norms.contains(module)) {
+    finding.source = line_between_calls(module, step, explainer);
+    // A hook may write it at the start of each call.
+    const auto state = moving_state(step, baseline.probed.trace->facts, explainer);
+    if (!finding.source && state && belongs_to(state->site, module)) finding.source = state->source;
+  }
+  if (finding.source) {
+    name_moving_state("the state of " + module, finding);
+    return;
+  }
+  finding.cause = Cause::BatchStatistics;
+  finding.source = line_of_module(module, step, explainer);
+  finding.message =
+      concat(module, " mixes the samples of a batch, so micro-batches do not add up to the whole");
+  finding.fix = "use GroupNorm or LayerNorm, put the layer in eval mode, or allow this cause";
+}
+
+// The root is the gradient nearest the loss among those that differ.
+void explain_by_share(const Root& root, Finding& finding) {
+  std::size_t all = 0;
+  std::size_t faulty = 0;
+  for (const Outcome& outcome : root.side->comparison.outcomes) {
+    if (outcome.step != root.outcome->step || outcome.site().kind != root.outcome->site().kind)
+      continue;
+    ++all;
+    faulty += outcome.faulty() ? 1 : 0;
+  }
+  finding.message =
+      concat(faulty, " of ", counted(all, "gradient"),
+             " differ from the whole batch's, and this is the nearest the loss whose sum does");
+  finding.fix =
+      "look for a term of the loss that reaches it, and is divided otherwise than the rest or is "
+      "no mean over samples";
+}
+
+MaybeDiagnosis extra_updates(const Step& whole, const Step& split) {
+  if (!split.update) return {};
+  std::map<Site, std::pair<int, int>> counts;
+  for (const Record& record : whole.records) {
+    if (record.site.kind == Kind::FinalGrad) ++counts[record.site].first;
+  }
+  for (const Record& record : split.records) {
+    if (const auto found = counts.find(record.site); found != counts.end()) ++found->second.second;
+  }
+  for (const auto& [site, count] : counts) {
+    if (count.second <= count.first) continue;
+    return Diagnosis{
+        .cause = Cause::WrongUpdate,
+        .source = split.update->source,
+        .message = concat(site.name, " gets ", count.second, " updates in this step, and ",
+                          count.first, " from the whole batch"),
+        .fix = "call the optimizer only after the last micro-batch"};
+  }
+  return {};
+}
+
+}  // namespace
 
 bool gradients_agree(const Root& root) {
   bool any = false;
@@ -171,29 +218,49 @@ MaybeDiagnosis lost_samples(const Baseline& baseline, int step) {
       .fix = "call backward for every micro-batch, or on a sum of losses with none detached"};
 }
 
-void explain_by_batches(const Config& config, const Baseline& baseline, const Root& root,
-                        Finding& finding) {
+std::optional<Obstacle> other_samples(const Baseline& baseline, int step) {
+  const Step* whole = baseline.reference->find_step(step);
+  const Step* split = baseline.probed.trace->find_step(step);
+  if (whole == nullptr || split == nullptr) return {};
+  const std::map<Site, Pooled> parts = pool(*split);
+  const Record* first = first_shared(*whole, parts);
+  if (!is_fed(first, *whole)) return {};
+  if (!is_other_data(pool(*whole).at(first->site), parts.at(first->site), first->dtype)) return {};
+  return Obstacle{concat("the two runs were fed different data: in step ", step,
+                         ", the micro-batches that reach ", first->site.name,
+                         " do not make up the whole batch"),
+                  "give both the same samples for each update", Obstacle::Sort::Comparison};
+}
+
+void explain_by_batches(const Config& config, const Baseline& baseline, Explainer& explainer,
+                        const Root& root, Finding& finding) {
   const Outcome& fault = *root.outcome;
   const Step* whole = baseline.reference->find_step(fault.step);
   const Step* split = baseline.probed.trace->find_step(fault.step);
   if (fault.before_step || whole == nullptr || split == nullptr) return;
-  MaybeDiagnosis diagnosis = lost_samples(baseline, fault.step);
-  if (!diagnosis) diagnosis = other_samples(*whole, *split);
-  if (diagnosis) {
-    apply(*diagnosis, finding);
-    return;
-  }
   // The reference is eager, so it sees every call.
   const auto module = mixing_module(config, *whole, *split, baseline.reference->facts.batch_norms);
-  if (!module || (gradients_agree(root) && !belongs_to(fault.site(), *module))) return;
-  finding = {
-      .cause = Cause::BatchStatistics,
-      .step = finding.step,
-      .site = Site{*module, Kind::Value},
-      .summary = finding.summary,
-      .message = concat(
-          *module, " mixes the samples of a batch, so micro-batches do not add up to the whole"),
-      .fix = "use GroupNorm or LayerNorm, put the layer in eval mode, or allow this cause"};
+  MaybeDiagnosis miscount = lost_samples(baseline, fault.step);
+  if (!miscount) miscount = extra_updates(*whole, *split);
+  if (miscount) {
+    apply(*miscount, finding);
+  } else if (module && (!gradients_agree(root) || belongs_to(fault.site(), *module))) {
+    explain_by_module(*module, baseline, explainer, finding);
+  } else if (fault.mismatch == Mismatch::Values && is_gradient(fault.site().kind)) {
+    if (auto state = moving_state(fault.step, baseline.probed.trace->facts, explainer)) {
+      finding = {.step = fault.step,
+                 .site = state->site,
+                 .source = state->source,
+                 .summary = finding.summary};
+      name_moving_state(state->site.name, finding);
+    } else {
+      explain_by_share(root, finding);
+      explain_by_scaler(explainer, finding);
+    }
+  }
+  if (!finding.source && finding.cause != Cause::WrongUpdate)
+    finding.source = line_of_backward(finding, explainer);
+  if (!finding.source && split->update) finding.source = split->update->source;
 }
 
 }  // namespace gradaudit

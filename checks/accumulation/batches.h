@@ -1,13 +1,10 @@
 // What activations show of how a batch was split.
 #pragma once
 
-#include "checks/explain/diagnosis.h"
-#include "checks/runs/baseline.h"
+#include "checks/explain/explainer.h"
+#include "checks/report/casebook.h"
 
 namespace gradaudit {
-
-// The eps of the narrowest type that a step computes in.
-double coarsest_eps(const Step& step);
 
 // Whether final gradients were compared in that step, and all agree. Then no way of splitting the
 // batch explains what else differs there.
@@ -23,9 +20,12 @@ std::optional<std::string> mixing_module(const Config& config, const Step& whole
 // If some samples of the whole batch never reach the model or its backward.
 MaybeDiagnosis lost_samples(const Baseline& baseline, int step);
 
-// For what differs from the whole batch's at any weights: names samples that are missing or other,
-// or a layer that mixes them.
-void explain_by_batches(const Config& config, const Baseline& baseline, const Root& root,
-                        Finding& finding);
+// If the micro-batches have other samples than the whole batch.
+std::optional<Obstacle> other_samples(const Baseline& baseline, int step);
+
+// For what differs from the whole batch's at any weights: names samples that are missing, or a
+// layer that mixes them or changes between them.
+void explain_by_batches(const Config& config, const Baseline& baseline, Explainer& explainer,
+                        const Root& root, Finding& finding);
 
 }  // namespace gradaudit

@@ -50,11 +50,12 @@ bool draw_differently(const Baseline& baseline, int step, Explainer& explainer) 
   return split == nullptr || draws_in(*split, step) != expected;
 }
 
-std::optional<Obstacle> draws_obstacle(const Baseline& baseline, const Root& root,
-                                       Explainer& explainer) {
+std::optional<Obstacle> incomparable(const Baseline& baseline, const Root& root,
+                                     Explainer& explainer) {
   const Outcome& fault = *root.outcome;
   if (fault.before_step || gradients_agree(root) || lost_samples(baseline, fault.step)) return {};
-  if (!draw_differently(baseline, fault.step, explainer)) return {};
+  if (!draw_differently(baseline, fault.step, explainer))
+    return other_samples(baseline, fault.step);
   return Obstacle{
       "the micro-batches get other random numbers than the whole batch, as when dropout draws "
       "other masks, so their gradients cannot be compared",

@@ -8,9 +8,9 @@
 
 namespace gradaudit {
 
-// For a fault against the whole batch, if other random numbers may be all that is behind it.
-std::optional<Obstacle> draws_obstacle(const Baseline& baseline, const Root& root,
-                                       Explainer& explainer);
+// If the runs drew other random numbers, or were fed other data, and that may be why they differ.
+std::optional<Obstacle> incomparable(const Baseline& baseline, const Root& root,
+                                     Explainer& explainer);
 
 // Whether the micro-batches may have got other random numbers than the whole batch in that step.
 bool draw_differently(const Baseline& baseline, int step, Explainer& explainer);

@@ -13,8 +13,6 @@ namespace {
 using Eigen::MatrixXd;
 using Eigen::VectorXd;
 
-// Smaller parameters could be fitted by chance.
-constexpr std::int64_t kFewestElements = 16;
 constexpr double kSketchRounding = 1e-7;
 constexpr int kReweightings = 4;
 

@@ -1,11 +1,15 @@
 // Writes gradients as weighted sums of others, by least squares over their sketches.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "src/record.h"
 
 namespace gradaudit {
+
+// Smaller parameters could be fitted by chance.
+inline constexpr std::int64_t kFewestElements = 16;
 
 // One parameter's equation: target = sum of weight[i] * terms[i]. A null term is zero.
 struct Equation {

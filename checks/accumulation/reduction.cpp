@@ -59,12 +59,12 @@ PooledWindows::PooledWindows(std::vector<Window> own, const Trace& trace, int st
     std::vector<const Window*> sharers;
     std::vector<const Record*> last_sums;
     for (const std::vector<Window>& theirs : of_ranks) {
-      const auto same = std::ranges::find(theirs, window.name, &Window::name);
-      if (same == theirs.end() || same->final == nullptr ||
+      const Window* same = counterpart(window, theirs);
+      if (same == nullptr || same->final == nullptr ||
           same->final->fingerprint.hash != window.final->fingerprint.hash) {
         continue;
       }
-      sharers.push_back(&*same);
+      sharers.push_back(same);
       last_sums.push_back(same->batches.back().sum);
     }
     if (sharers.size() < 2) continue;

@@ -58,7 +58,7 @@ void name_break(const MicroBatch& batch, int index, Finding& finding) {
   finding.cause = cause_of(batch.link);
   if (batch.link == Link::Doubles) {
     finding.message = concat(".grad is the very memory that micro-batch ", index,
-                             "'s backward writes, as a graph's is, so that is added to itself");
+                             "'s backward writes, so that is added to itself");
     finding.fix =
         "give each parameter a .grad of its own before the first backward, as with p.grad = "
         "torch.zeros_like(p), and clear it with zero_grad(set_to_none=False)";
@@ -76,19 +76,62 @@ void name_break(const MicroBatch& batch, int index, Finding& finding) {
   }
 }
 
-// What happens to the candidate's sum after the last micro-batch, over what happens to the whole's.
-double late_scale(const Window& window, const Window& whole) {
-  const auto gain = [](const Window& one) {
-    return one.final->fingerprint.norm / one.batches.back().sum->fingerprint.norm;
-  };
-  return window.final != nullptr && whole.final != nullptr ? gain(window) / gain(whole) : NAN;
+// What happens to a sum after the last micro-batch.
+double gain(const Window& window) {
+  if (window.final == nullptr) return NAN;
+  return window.final->fingerprint.norm / window.batches.back().sum->fingerprint.norm;
+}
+
+// The whole batch's gradient as a sum of the contributions.
+struct Weighing {
+  std::string name;       // Of the first parameter.
+  Fit fit;                // The weights that would be right; the candidate's are their inverses.
+  double scale = 1;       // The candidate's gain over the whole batch's,
+  double whole_gain = 1;  // and that itself.
+
+  [[nodiscard]] bool departs(double from, double rounding) const {
+    const double slack = std::max({kSmallestFault, rounding, fit.residual});
+    for (std::size_t i = 0; i < fit.weights.size(); ++i) {
+      const double limit = std::max(kStandardErrors * fit.errors[i], slack * std::fabs(from));
+      if (std::fabs(fit.weights[i] - from) > limit) return true;
+    }
+    return false;
+  }
+};
+
+std::optional<Weighing> weigh(const std::vector<Window>& windows,
+                              const std::vector<Window>& whole) {
+  std::size_t count = 0;
+  for (const Window& window : windows) count = std::max(count, window.batches.size());
+  std::vector<Equation> equations;
+  std::vector<double> scales;
+  std::vector<double> gains;
+  std::string name;
+  for (const Window& window : windows) {
+    const Window* other = counterpart(window, whole);
+    if (other == nullptr || window.batches.size() != count) continue;
+    const double scale = gain(window) / gain(*other);
+    if (!std::isfinite(scale) || other->batches.back().sum->shape != window.batches[0].sum->shape)
+      continue;
+    if (name.empty()) name = window.name;
+    equations.push_back(equation_of(other->batches.back().sum, window));
+    scales.push_back(scale);
+    gains.push_back(gain(*other));
+  }
+  Fit fit = fit_weights(equations, std::vector<double>(count, 1));
+  if (fit.residual > kLargestResidual) return std::nullopt;
+  return Weighing{name, std::move(fit), median(scales), median(gains)};
 }
 
 void name_weights(const std::vector<double>& weights, bool even, Finding& finding) {
   if (even) {
     finding.cause = Cause::GradScaled;
-    finding.message = concat("the gradient of ", weights.size(), " micro-batches is ",
-                             weight_text(median(weights)), " times the whole batch's");
+    const double factor = median(weights);
+    finding.message = concat("the gradient of ", weights.size(),
+                             weights.size() == 1 ? " micro-batch" : " micro-batches", " is ",
+                             std::fabs(factor) < 0.05 ? scientific(factor) : weight_text(factor),
+                             " times the whole batch's");
+    finding.evidence["factor"] = number(factor);
     finding.fix =
         "divide each loss once, by the number of micro-batches that this update really has";
   } else {
@@ -100,6 +143,28 @@ void name_weights(const std::vector<double>& weights, bool even, Finding& findin
         "sum each micro-batch's losses and divide by the whole batch's count of tokens or samples; "
         "a mean of means favours the small ones";
   }
+}
+
+// How many of the first backwards have no part in the whole batch's gradient, if the rest is right.
+std::size_t count_strays(const Weighing& found, double rounding) {
+  const Fit& fit = found.fit;
+  const auto is_near = [&](std::size_t i, double weight) {
+    const double slack = std::max({kSmallestFault, rounding, fit.residual}) * found.scale;
+    return std::fabs(fit.weights[i] - weight) <= std::max(kStandardErrors * fit.errors[i], slack);
+  };
+  std::size_t strays = 0;
+  while (strays < fit.weights.size() && is_near(strays, 0) && !is_near(strays, found.scale))
+    ++strays;
+  for (std::size_t i = strays; i < fit.weights.size(); ++i) {
+    if (!is_near(i, found.scale)) return 0;
+  }
+  return strays < fit.weights.size() ? strays : 0;
+}
+
+// A GradScaler's factor is one.
+bool is_power_of_two(double factor) {
+  const double octaves = std::log2(factor);
+  return std::fabs(octaves - std::round(octaves)) <= 1e-5;
 }
 
 }  // namespace
@@ -141,47 +206,80 @@ std::optional<BrokenSum> check_sums(const std::vector<Window>& windows, int step
   return BrokenSum{std::move(finding), index};
 }
 
+std::optional<BrokenSum> check_cleared(const std::vector<Window>& windows, int step) {
+  const auto loses = [](const Window& window) {
+    return window.is_cleared && !window.batches.back().sum->fingerprint.is_zero();
+  };
+  const auto first = std::ranges::find_if(windows, loses);
+  if (first == windows.end()) return std::nullopt;
+  const std::size_t count = first->batches.size();
+  return BrokenSum{
+      {.cause = Cause::MicroBatchLost,
+       .step = step,
+       .site = Site{first->name, Kind::FinalGrad},
+       .message = ".grad is cleared after the last micro-batch, before the optimizer has used it",
+       .fix = "call zero_grad after the update, or before the first micro-batch",
+       .evidence = {{"weights", std::vector<double>(count)},
+                    {"weight_errors", std::vector<double>(count)},
+                    {"ambiguous", std::vector<bool>(count)}},
+       .measure = concat(std::ranges::count_if(windows, loses), " of ",
+                         counted(windows.size(), "parameter"))},
+      static_cast<int>(count)};
+}
+
 std::optional<Finding> check_weights(const std::vector<Window>& windows,
                                      const std::vector<Window>& whole, int step, double rounding) {
-  std::size_t count = 0;
-  for (const Window& window : windows) count = std::max(count, window.batches.size());
-  std::vector<Equation> equations;
-  std::vector<double> scales;
-  std::string name;
-  for (const Window& window : windows) {
-    const auto other = std::ranges::find(whole, window.name, &Window::name);
-    const bool is_only = std::ranges::count(windows, window.name, &Window::name) == 1;
-    if (other == whole.end() || window.batches.size() != count || !is_only) continue;
-    const double scale = late_scale(window, *other);
-    if (!std::isfinite(scale) || other->batches.back().sum->shape != window.batches[0].sum->shape)
-      continue;
-    if (name.empty()) name = window.name;
-    equations.push_back(equation_of(other->batches.back().sum, window));
-    scales.push_back(scale);
+  std::optional<Weighing> found = weigh(windows, whole);
+  if (!found || !found->departs(found->scale, rounding)) return std::nullopt;
+  Fit& fit = found->fit;
+  Finding finding{.step = step, .site = Site{found->name, Kind::FinalGrad}};
+  if (const std::size_t strays = count_strays(*found, rounding)) {
+    finding.cause = Cause::GradNotZeroed;
+    finding.message =
+        concat("the first ", strays, " of ", fit.weights.size(),
+               " backwards are still in .grad, and the whole batch's gradient has only the rest");
+    finding.fix = "call zero_grad before the pass that the update is meant to use";
+    return finding;
   }
-  // The fit gives the weights that would be right; the candidate's are their inverses.
-  Fit fit = fit_weights(equations, std::vector<double>(count, 1));
-  if (fit.residual > kLargestResidual) return std::nullopt;
-  const double scale = median(scales);
-  const double slack = std::max({kSmallestFault, rounding, fit.residual});
-  const auto departs = [&](double from) {
-    for (std::size_t i = 0; i < count; ++i) {
-      const double limit = std::max(kStandardErrors * fit.errors[i], slack * std::fabs(from));
-      if (std::fabs(fit.weights[i] - from) > limit) return true;
-    }
-    return false;
-  };
-  if (!departs(scale)) return std::nullopt;
-  const bool even = !departs(median(fit.weights));
-  for (std::size_t i = 0; i < count; ++i) {
-    const double weight = scale / fit.weights[i];
+  const bool even = !found->departs(median(fit.weights), rounding);
+  for (std::size_t i = 0; i < fit.weights.size(); ++i) {
+    const double weight = found->scale / fit.weights[i];
     fit.errors[i] *= std::fabs(weight / fit.weights[i]);
     fit.weights[i] = weight;
   }
-  Finding finding{.step = step, .site = Site{name, Kind::FinalGrad}};
   name_weights(fit.weights, even, finding);
-  add_equation(name, fit, count, finding);
+  add_equation(found->name, fit, fit.weights.size(), finding);
   return finding;
+}
+
+bool may_hide_factor(const std::vector<Window>& windows, const std::vector<Window>& whole,
+                     double rounding) {
+  const std::optional<Weighing> found = weigh(windows, whole);
+  return found && found->departs(1, rounding) && !found->departs(found->scale, rounding) &&
+         !is_power_of_two(found->whole_gain);
+}
+
+bool may_be_clipped(const std::vector<Window>& windows, const std::vector<Window>& whole) {
+  const std::optional<Weighing> found = weigh(windows, whole);
+  return found &&
+         !(is_power_of_two(found->whole_gain) && is_power_of_two(found->scale * found->whole_gain));
+}
+
+double shift_of_weights(const std::vector<Window>& windows, const std::vector<Window>& whole,
+                        const std::vector<Window>& other) {
+  const std::optional<Weighing> usual = weigh(windows, whole);
+  const std::optional<Weighing> moved = weigh(windows, other);
+  if (!usual || !moved) return usual || moved ? INFINITY : 0;
+  double shift = 0;
+  for (std::size_t i = 0; i < usual->fit.weights.size(); ++i) {
+    shift = std::max(shift, std::fabs(moved->fit.weights[i] / moved->scale -
+                                      usual->fit.weights[i] / usual->scale));
+  }
+  return shift;
+}
+
+bool has_fit(const std::vector<Window>& windows, const std::vector<Window>& whole) {
+  return weigh(windows, whole).has_value();
 }
 
 std::optional<Finding> check_size(const std::vector<Window>& windows,
@@ -191,8 +289,8 @@ std::optional<Finding> check_size(const std::vector<Window>& windows,
   std::vector<double> factors;
   const Window* first = nullptr;
   for (const Window& window : windows) {
-    const auto other = std::ranges::find(whole, window.name, &Window::name);
-    if (other == whole.end() || window.final == nullptr || other->final == nullptr) continue;
+    const Window* other = counterpart(window, whole);
+    if (other == nullptr || window.final == nullptr || other->final == nullptr) continue;
     const Sketch got = window.final->fingerprint.whole_sketch();
     const Sketch expected = other->final->fingerprint.whole_sketch();
     const double along =

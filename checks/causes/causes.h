@@ -12,6 +12,7 @@ namespace gradaudit::causes {
 using Rule = MaybeDiagnosis (*)(const Scene&);
 
 // Of a tensor that is read with different values.
+MaybeDiagnosis unwritten_result(const Scene& read);
 MaybeDiagnosis rebound_name(const Scene& read);
 MaybeDiagnosis rebound_argument(const Scene& read);
 MaybeDiagnosis frozen_index(const Scene& read);
@@ -31,6 +32,7 @@ MaybeDiagnosis clobbered_memory(const Scene& read);
 
 // The sharper account comes first: a rebound parameter is also stale, and often freed.
 inline constexpr auto kOfReads = std::to_array<Rule>({
+    unwritten_result,
     rebound_name,
     frozen_index,
     frozen_target,
@@ -67,11 +69,22 @@ MaybeDiagnosis changed_requires_grad(const Outcome& fault, const Timeline& candi
 MaybeDiagnosis unused_parameter(const Outcome& fault, const Timeline& reference,
                                 const Timeline& candidate);
 
+// Of any fault that has no other cause.
+MaybeDiagnosis only_captured(const Outcome& fault, const Timeline& reference,
+                             const Timeline& candidate);
+
 // Of a watched Python number.
 MaybeDiagnosis idle_host_state(const Outcome& fault, const Scene& read);
 
-// What the records of two scripts show without tapes.
+// What the records show without tapes.
 MaybeDiagnosis from_records(const Outcome& fault, const Trace& reference, const Trace& candidate);
+
+// Of state that differs: the first setting that an optimizer has otherwise than the reference's.
+MaybeDiagnosis other_setting(const Step& reference, const Step& candidate);
+
+// The same, where the difference is still as small as rounding. It counts only the settings that
+// mean the same in all optimizers, and only values that no group of the other run has.
+MaybeDiagnosis unlike_setting(const Step& reference, const Step& candidate);
 
 // An input of the first step that differs before anything was computed, so not because of the
 // start state. Null if there is none.
@@ -82,7 +95,7 @@ Diagnosis freed_memory(const FreedUse& freed, const Tape& tape);
 std::optional<Finding> frozen_numbers_note(const Tape& tape);
 
 // Of a candidate that gave other values when it ran again, while the reference did not.
-Diagnosis unrepeatable();
+Diagnosis unrepeatable(bool on_gpu);
 
 // For the causes above: the fix for an optimizer's frozen setting.
 inline constexpr const char* kFrozenRateFix =

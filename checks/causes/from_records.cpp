@@ -3,17 +3,11 @@
 #include <set>
 
 #include "checks/causes/causes.h"
+#include "checks/compare/steps.h"
 #include "src/text.h"
 
 namespace gradaudit::causes {
 namespace {
-
-// Whether no module had returned yet in its step.
-bool is_fed(const Record* input, const Step& step) {
-  return input != nullptr && input->site.kind == Kind::Input &&
-         std::none_of(step.records.data(), input,
-                      [](const Record& earlier) { return earlier.site.kind == Kind::Value; });
-}
 
 bool repeats(const Record& record, const Trace& trace, int step) {
   const Step* previous = trace.find_step(step - 1);
@@ -32,35 +26,11 @@ MaybeDiagnosis other_input(const Outcome& fault, const Trace& reference, const T
         .message = "the runs were fed different inputs: the graph read the previous step's again",
         .fix = "copy each batch into the tensor that was captured, with copy_"};
   }
-  return Diagnosis{.cause = Cause::WrongForward,
+  return Diagnosis{.cause = Cause::DifferentInputs,
                    .message = "the two runs were fed different inputs",
                    .fix =
                        "give both the same data in the same order: seed the shuffling and the "
-                       "data workers, and keep a warm-up from taking batches",
-                   .different_inputs = true};
-}
-
-MaybeDiagnosis other_setting(const Outcome& fault, const Step& reference, const Step& candidate) {
-  if (fault.site().kind != Kind::State || !reference.update || !candidate.update) return {};
-  for (const auto& [name, got] : candidate.update->settings) {
-    const auto expected = reference.update->settings.find(name);
-    if (expected == reference.update->settings.end() || expected->second == got) continue;
-    Diagnosis diagnosis{.cause = Cause::WrongUpdate,
-                        .source = candidate.update->source,
-                        .message = concat("the optimizer has ", name, "=", got, ", and ",
-                                          expected->second, " in the reference"),
-                        .fix = "look at the optimizer's settings and its schedule",
-                        .evidence = {{"argument", name}, {"eager", expected->second}}};
-    if (!candidate.update->replayed) return diagnosis;
-    diagnosis.cause = Cause::FrozenScalar;
-    diagnosis.certain = true;
-    diagnosis.message = concat("the optimizer replays ", name, "=", got, "; the reference now has ",
-                               expected->second);
-    diagnosis.fix = kFrozenRateFix;
-    diagnosis.evidence["replayed"] = got;
-    return diagnosis;
-  }
-  return {};
+                       "data workers, and keep a warm-up from taking batches"};
 }
 
 std::set<std::string> modules_run(const Step* step) {
@@ -98,7 +68,8 @@ MaybeDiagnosis from_records(const Outcome& fault, const Trace& reference, const 
   if (fault.before_step) return {};
   if (auto diagnosis = other_input(fault, reference, candidate)) return diagnosis;
   if (auto diagnosis = other_modules(fault, reference, candidate)) return diagnosis;
-  return other_setting(fault, *reference.find_step(fault.step), *candidate.find_step(fault.step));
+  if (fault.site().kind != Kind::State) return {};
+  return other_setting(*reference.find_step(fault.step), *candidate.find_step(fault.step));
 }
 
 const Outcome* first_other_input(const Comparison& comparison, const Trace& reference) {

@@ -46,18 +46,6 @@ std::string shortened(const std::string& text) {
   return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
 }
 
-// The same output of the same call in the other run, if that step makes the call as often there.
-std::optional<Spot> counterpart(const Spot& output, const Timeline& other) {
-  const int step = output.moment().step;
-  const std::vector<std::size_t> own = find_calls(*output.timeline, step, output.op());
-  const std::vector<std::size_t> theirs = find_calls(other, step, output.op());
-  if (own.size() != theirs.size()) return std::nullopt;
-  const std::size_t at = theirs[std::ranges::find(own, output.at) - own.begin()];
-  const std::vector<Use>& outputs = other.moments()[at].op->outputs;
-  if (outputs.size() != output.op().outputs.size()) return std::nullopt;
-  return Spot{&other, at, &outputs[output.use - output.op().outputs.data()]};
-}
-
 }  // namespace
 
 MaybeDiagnosis frozen_setting(const Scene& written) {

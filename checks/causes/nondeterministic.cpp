@@ -34,11 +34,14 @@ MaybeDiagnosis stream_race(const Scene& read) {
   return diagnosis;
 }
 
-Diagnosis unrepeatable() {
+Diagnosis unrepeatable(bool on_gpu) {
   return {
       .cause = Cause::Nondeterministic,
       .message = "the candidate gives other values here each time it runs; the reference does not",
-      .fix = concat("look for a race: ", kWait, ", and rewrite no pinned buffer before its copy")};
+      .fix = on_gpu ? concat("look for a race: ", kWait,
+                             ", and rewrite no pinned buffer before its copy")
+                    : "look for memory that is read before it is written, and for a thread or a "
+                      "generator that only the candidate has"};
 }
 
 }  // namespace gradaudit::causes

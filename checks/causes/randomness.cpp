@@ -19,8 +19,11 @@ MaybeDiagnosis other_draws(const Scene& written) {
                         repeats ? " draws the same numbers on every replay"
                                 : " has eager's inputs and arguments, but draws other numbers"),
       .fix =
-          "seed and restore generators outside the captured code, use the device's default "
-          "generator or register yours with the graph, and warm up before the first step",
+          spot.moment().bindings == nullptr
+              ? "let both runs draw the same numbers in the same order, from generators that are "
+                "seeded alike"
+              : "seed and restore generators outside the captured code, use the device's default "
+                "generator or register yours with the graph, and warm up before the first step",
       .evidence = {{"op", spot.op().name}, {"repeats", repeats}}};
 }
 

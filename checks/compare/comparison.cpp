@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "checks/compare/steps.h"
 #include "src/site_map.h"
 
 namespace gradaudit {
@@ -89,6 +90,7 @@ class Comparer {
       }
       outcomes.push_back({pair, judgement, step, before_step});
     }
+    if (!before_step) drop_overflows(outcomes, step);
     gather_evidence(outcomes);
     for (const Outcome& outcome : outcomes) {
       if (counts(outcome)) result_.outcomes.push_back(outcome);
@@ -96,6 +98,23 @@ class Comparer {
     if (is_bare()) return;
     for (const Record* record : alignment.surplus) {
       if (tolerance_of(record->site)) result_.one_sided.insert(record->site);
+    }
+  }
+
+  // Rounding decides which elements overflow, and a GradScaler throws the whole gradient away.
+  void drop_overflows(std::vector<Outcome>& outcomes, int index) {
+    const auto is_overflow = [](const Outcome& outcome) {
+      return outcome.faulty() && outcome.whole() && is_gradient(outcome.site().kind) &&
+             outcome.reference->fingerprint.nonfinite() +
+                     outcome.candidate->fingerprint.nonfinite() >
+                 0;
+    };
+    if (std::ranges::none_of(outcomes, is_overflow)) return;
+    const Step& expected = *reference_.find_step(index);
+    if (overflows(expected) && makes_no_update(reference_, expected) &&
+        makes_no_update(candidate_, *candidate_.find_step(index))) {
+      std::erase_if(outcomes, is_overflow);
+      result_.skipped_steps.insert(index);
     }
   }
 
@@ -152,6 +171,9 @@ class Comparer {
     if (is_forward(site.kind) || site.kind == Kind::Grad) return false;
     if (outcome.either().fingerprint.is_zero() || lacking.unreadable.contains(site)) return false;
     if (noise_.comes_and_goes(site)) return false;
+    // There it is a tensor subclass, whose parts have names of their own.
+    const auto part = lacking.facts.names.lower_bound(site.name + "[");
+    if (part != lacking.facts.names.end() && part->starts_with(site.name + "[")) return false;
     if (site.kind == Kind::State) {
       // Optimizer state goes by its parameter, since it may appear late or never.
       return lacking.facts.names.contains(site.name.substr(0, site.name.rfind(':')));

@@ -35,6 +35,8 @@ struct Comparison {
   int steps = 0;
   std::set<Site> one_sided;        // Seen in one run only, or more often there, which was no fault.
   std::set<Site> harmless_inputs;  // They differ, and their module's outputs do not.
+  std::set<int>
+      skipped_steps;  // In which both runs overflowed, in other places, and made no update.
   // Parameters whose `.grad` the two loops leave differently once the optimizer has used it.
   std::set<std::string> unlike_leftovers;
 

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "checks/compare/alignment.h"
+#include "checks/compare/steps.h"
 
 namespace gradaudit {
 namespace {
@@ -12,7 +13,6 @@ namespace {
 void raise(Wobble& wobble, const Wobble& other) {
   wobble.error = std::max(wobble.error, other.error);
   wobble.norm = std::max(wobble.norm, other.norm);
-  wobble.erratic = wobble.erratic || other.erratic;
 }
 
 // The indices of the records that are the same occurrence of one site in two steps.
@@ -50,15 +50,17 @@ void Noise::measure(std::span<const Record> reference, std::span<const Record> j
     }
     const Fingerprint& plain = pair.reference->fingerprint;
     const Fingerprint& moved = pair.candidate->fingerprint;
+    Wobble& wobble = wobbles[pair.reference - reference.data()];
+    wobble.nonfinite = wobble.nonfinite || moved.nonfinite() > 0;
+    wobble.largest = std::max(wobble.largest, moved.largest);
     if (pair.reference->shape != pair.candidate->shape ||
         plain.nonfinite_hash != moved.nonfinite_hash) {
-      wobbles[pair.reference - reference.data()].erratic = true;
+      wobble.erratic = true;
       continue;
     }
     const Distance gap = distance(plain, moved);
     const double unit = gap.scale > 0 ? gap.scale : 1;
-    raise(wobbles[pair.reference - reference.data()],
-          {gap.error / unit, norm_change(plain, moved) / unit});
+    raise(wobble, {gap.error / unit, norm_change(plain, moved) / unit});
   }
 }
 
@@ -81,12 +83,16 @@ void Noise::spread(const Trace& reference) {
   }
 }
 
-void Noise::add(const Trace& reference, const Trace& jittered) {
+bool Noise::add(const Trace& reference, const Trace& jittered) {
+  bool is_whole = true;
   if (!jittered.start.empty()) measure(reference.start, jittered.start);
   for (const Step& step : reference.steps) {
+    is_whole = !skip_differently(reference, jittered, step.index);
+    if (!is_whole) break;
     if (const Step* other = jittered.find_step(step.index)) measure(step.records, other->records);
   }
   spread(reference);
+  return is_whole;
 }
 
 const Wobble* Noise::of(const Record* record) const {

@@ -13,8 +13,9 @@ namespace gradaudit {
 class Noise {
  public:
   // Takes in a run with jitter, which may be shorter. `reference` is always the same, and outlives
-  // this.
-  void add(const Trace& reference, const Trace& jittered);
+  // this. Returns false if it had to stop where a scaler skipped another update than the
+  // reference's, since all that follows is off by a whole update.
+  bool add(const Trace& reference, const Trace& jittered);
 
   // For a record of the reference; null until a run has been added.
   [[nodiscard]] const Wobble* of(const Record* record) const;

@@ -60,13 +60,26 @@ bool within_noise(const Record& reference, const Record& candidate, const Distan
   return result.drift == 0;
 }
 
+// Its elements cannot be compared, but it must be of a kind that rounding has given.
+Judgement judge_erratic(const Fingerprint& expected, const Fingerprint& got, const Wobble& noise) {
+  constexpr double kLargestGrowth = 64;
+  if (got.nonfinite() > 0 && expected.nonfinite() == 0 && !noise.nonfinite) {
+    return {.mismatch = Mismatch::Nonfinite, .error = INFINITY};
+  }
+  const double largest = std::max(expected.largest, noise.largest);
+  if (largest > 0 && got.largest > kLargestGrowth * largest) {
+    return {.mismatch = Mismatch::Values, .error = got.largest / largest, .limit = kLargestGrowth};
+  }
+  return {.bitwise = expected.hash == got.hash, .limit = INFINITY};
+}
+
 }  // namespace
 
 Judgement judge(const Record& reference, const Record& candidate, const Tolerance& tolerance,
                 const Wobble* noise) {
   if (tolerance.mode != Tolerance::Mode::Auto) noise = nullptr;
   if (noise != nullptr && noise->erratic && reference.dtype == candidate.dtype) {
-    return {.bitwise = reference.fingerprint.hash == candidate.fingerprint.hash, .limit = INFINITY};
+    return judge_erratic(reference.fingerprint, candidate.fingerprint, *noise);
   }
   if (reference.shape != candidate.shape) return {.mismatch = Mismatch::Shape};
   if (reference.dtype != candidate.dtype) return {.mismatch = Mismatch::DType};

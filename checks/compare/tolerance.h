@@ -22,9 +22,11 @@ enum class Mismatch : std::uint8_t {
 
 // The most that noise runs changed a record, at its step and the two next to it.
 struct Wobble {
-  double error = 0;      // As a share of its norm, or absolute if that is 0.
-  double norm = 0;       // The change of its norm, likewise.
-  bool erratic = false;  // Its shape, its NaNs and infinities or its very presence changed.
+  double error = 0;        // As a share of its norm, or absolute if that is 0.
+  double norm = 0;         // The change of its norm, likewise.
+  bool erratic = false;    // Its shape, its NaNs and infinities or its very presence changed.
+  bool nonfinite = false;  // It had NaNs or infinities in some run.
+  double largest = 0;      // Its largest finite magnitude in any.
 };
 
 struct Judgement {

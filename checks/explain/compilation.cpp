@@ -139,6 +139,10 @@ void name_stage(const Config& config, Runs& runs, const Baseline& baseline, cons
     finding.details.insert(finding.details.begin() + 1, {"backend", join(backends, ", ")});
   }
   finding.fix = culprit->fix;
+  if (finding.cause == Cause::DifferentInputs) {
+    finding.cause = Cause::WrongForward;
+    finding.message = "compiled code computes this input, and it is the first tensor that differs";
+  }
   if (!with_nodes) with_nodes = run(Role::Candidate, Stage::AotAutograd, "its ATen graphs");
   if (with_nodes) add_nodes(root.outcome->site(), with_nodes->facts, finding);
 }

@@ -1,5 +1,7 @@
 #include "checks/explain/diagnosis.h"
 
+#include <algorithm>
+
 #include "src/text.h"
 
 namespace gradaudit {
@@ -48,6 +50,17 @@ std::vector<std::size_t> find_calls(const Timeline& timeline, int step, const Op
   return found;
 }
 
+std::optional<Spot> counterpart(const Spot& output, const Timeline& other) {
+  const int step = output.moment().step;
+  const std::vector<std::size_t> own = find_calls(*output.timeline, step, output.op());
+  const std::vector<std::size_t> theirs = find_calls(other, step, output.op());
+  if (own.size() != theirs.size()) return std::nullopt;
+  const std::size_t at = theirs[std::ranges::find(own, output.at) - own.begin()];
+  const std::vector<Use>& outputs = other.moments()[at].op->outputs;
+  if (outputs.size() != output.op().outputs.size()) return std::nullopt;
+  return Spot{&other, at, &outputs[output.use - output.op().outputs.data()]};
+}
+
 std::optional<Spot> copied_from(const Spot& output) {
   const Op& op = output.op();
   const bool copies =
@@ -62,9 +75,9 @@ void apply(const Diagnosis& diagnosis, Finding& finding) {
     finding.cause = diagnosis.cause;
     finding.message = diagnosis.message;
     finding.fix = diagnosis.fix;
+    finding.is_certain = diagnosis.certain;
   }
   finding.source = diagnosis.source;
-  finding.different_inputs = diagnosis.different_inputs;
   finding.evidence.update(diagnosis.evidence);
   finding.details.insert(finding.details.begin(), diagnosis.details.begin(),
                          diagnosis.details.end());

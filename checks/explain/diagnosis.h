@@ -18,7 +18,7 @@ struct Diagnosis {
   std::string fix;
   Json evidence = Json::object();
   std::vector<Detail> details;
-  bool different_inputs = false;
+  bool ends_in_graph = false;  // Without a cause: whether the difference starts in a replay.
 };
 
 using MaybeDiagnosis = std::optional<Diagnosis>;
@@ -49,6 +49,9 @@ bool same_call(const Op& one, const Op& other);
 
 // Where a step makes the same call as `op`, or for a probe, reads the same site.
 std::vector<std::size_t> find_calls(const Timeline& timeline, int step, const Op& op);
+
+// The same output of the same call in the other run, if that step makes the call as often there.
+std::optional<Spot> counterpart(const Spot& output, const Timeline& other);
 
 // The input that an op copies unchanged into this output, if that is all it does.
 std::optional<Spot> copied_from(const Spot& output);

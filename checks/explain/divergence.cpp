@@ -31,7 +31,8 @@ bool has_sibling(const Outcome& fault, const Comparison& comparison, const Test&
   });
 }
 
-void name_phase(const Outcome& fault, const Comparison& comparison, Finding& finding) {
+void name_phase(const Outcome& fault, const Comparison& comparison, bool has_graph,
+                Finding& finding) {
   const Kind kind = fault.site().kind;
   const auto is_right_sum = [](const Outcome& other) {
     return other.site().kind == Kind::AccumulatedGrad && !other.faulty();
@@ -47,13 +48,16 @@ void name_phase(const Outcome& fault, const Comparison& comparison, Finding& fin
     finding.message = kind == Kind::Input ? "this input is the first tensor that differs"
                                           : "this value is the first tensor that differs";
     finding.fix =
-        "look at what computes it, and at any buffer, number or branch that a capture fixes";
+        concat("look at what computes it",
+               has_graph ? ", and at any buffer, number or branch that a capture fixes" : "");
   } else if (kind == Kind::State) {
     finding.cause = Cause::WrongUpdate;
     finding.message = "all that was compared before it agrees, but this state differs";
     finding.fix =
-        "look at what updates it: a graph keeps the learning rate and every other Python number "
-        "of its capture";
+        concat("look at what updates it",
+               has_graph ? ": a graph keeps the learning rate and every other Python number "
+                           "of its capture"
+                         : ", and at how often that runs in a step");
   } else if (public_kind(kind) == Kind::FinalGrad && has_sibling(fault, comparison, is_right_sum)) {
     finding.cause = Cause::WrongUpdate;
     finding.message = "the backward gave the right gradient, but it differs at the update";
@@ -68,7 +72,8 @@ void name_phase(const Outcome& fault, const Comparison& comparison, Finding& fin
   }
 }
 
-void describe_absence(const Outcome& fault, const Comparison& comparison, Finding& finding) {
+void describe_absence(const Outcome& fault, const Comparison& comparison, bool has_graph,
+                      Finding& finding) {
   const bool in_reference = fault.mismatch == Mismatch::OnlyInReference;
   finding.measure = in_reference ? "absent from the candidate" : "absent from the reference";
   if (!is_gradient(fault.site().kind)) return;
@@ -82,12 +87,16 @@ void describe_absence(const Outcome& fault, const Comparison& comparison, Findin
   } else if (in_reference) {
     finding.cause = Cause::GradMissing;
     finding.message = "the reference has a gradient for this parameter, and the candidate has none";
-    finding.fix =
-        "check that the captured backward reaches it, and that nothing sets .grad to None after "
-        "the capture";
+    finding.fix = has_graph ? "check that the captured backward reaches it, and that nothing sets "
+                              ".grad to None after "
+                              "the capture"
+                            : "check that the backward reaches it, and that nothing sets .grad to "
+                              "None before the update";
   } else {
     finding.message = "the candidate has a gradient for this parameter, and the reference has none";
-    finding.fix = "capture again after freezing a parameter or leaving out a branch";
+    finding.fix = has_graph
+                      ? "capture again after freezing a parameter or leaving out a branch"
+                      : "freeze the same parameters, and take the same branches, in both runs";
   }
 }
 
@@ -146,16 +155,16 @@ std::string summarize(const Outcome& fault, const Comparison& comparison) {
 
 }  // namespace
 
-Finding describe_divergence(const Outcome& fault, const Comparison& comparison) {
+Finding describe_divergence(const Outcome& fault, const Comparison& comparison, bool has_graph) {
   Finding finding;
   finding.step = fault.step;
   finding.site = fault.site();
   finding.summary = summarize(fault, comparison);
   finding.evidence = {{"reference", record_json(fault.reference)},
                       {"candidate", record_json(fault.candidate)}};
-  name_phase(fault, comparison, finding);
+  name_phase(fault, comparison, has_graph, finding);
   if (!fault.whole()) {
-    describe_absence(fault, comparison, finding);
+    describe_absence(fault, comparison, has_graph, finding);
   } else if (fault.mismatch == Mismatch::Nonfinite) {
     describe_nonfinite(fault, finding);
   } else if (fault.mismatch != Mismatch::Values) {
@@ -176,7 +185,8 @@ Finding describe_divergence(const Outcome& fault, const Comparison& comparison) 
   return finding;
 }
 
-Finding describe_failure(const Failure& failure, bool is_compiled) {
+Finding describe_failure(const Failure& failure, const Facts& facts) {
+  const bool is_compiled = facts.compilation.graphs > 0 || facts.capture() == Capture::Compiled;
   Finding finding;
   finding.cause = Cause::NotCapturable;
   finding.step = failure.step;
@@ -187,7 +197,9 @@ Finding describe_failure(const Failure& failure, bool is_compiled) {
                                  : "the candidate stopped outside a step";
   finding.message = failure.message;
   finding.fix = failure.fix;
-  if (finding.fix.empty()) {
+  if (finding.fix.empty() && !is_compiled && !facts.captures && facts.replays.empty()) {
+    finding.fix = "the reference ran without this error; look at what only the candidate does";
+  } else if (finding.fix.empty()) {
     finding.fix =
         concat("the reference ran without this error; ",
                is_compiled ? "keep this code out of the graph with torch.compiler.disable"
@@ -236,7 +248,7 @@ void add_error_map(Finding& finding, const ErrorMap& map) {
   finding.details.push_back(
       {"values", concat(map.differing, " of ", counted(map.elements, "element"),
                         " differ, most at ", bracketed(first.index), ": ", std::setprecision(9),
-                        first.candidate, " against ", first.reference, " in eager")});
+                        first.candidate, " against ", first.reference, " in the reference")});
   if (!spread.empty()) finding.details.push_back({"within", join(spread, "; ")});
 }
 

@@ -8,9 +8,9 @@
 namespace gradaudit {
 
 // `fault` is one of `comparison`'s outcomes.
-Finding describe_divergence(const Outcome& fault, const Comparison& comparison);
+Finding describe_divergence(const Outcome& fault, const Comparison& comparison, bool has_graph);
 
-Finding describe_failure(const Failure& failure, bool is_compiled);
+Finding describe_failure(const Failure& failure, const Facts& facts);
 
 void add_error_map(Finding& finding, const ErrorMap& map);
 

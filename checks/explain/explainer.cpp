@@ -84,7 +84,6 @@ MaybeDiagnosis Explainer::diagnose(const Root& root) {
 }
 
 MaybeDiagnosis Explainer::read_records(const Root& root) const {
-  if (!root.side->trace->facts.is_script) return {};
   return causes::from_records(*root.outcome, *baseline_.reference, *root.side->trace);
 }
 
@@ -97,10 +96,12 @@ bool Explainer::is_certain(const Root& root) {
   return diagnosis && diagnosis->certain;
 }
 
-// Runs both sides again up to the fault, and keeps that one tensor's values.
-void Explainer::add_values(const Root& root, Finding& finding) {
+// Runs both sides again up to the fault, and keeps that one tensor's values. Returns whether the
+// candidate differs from itself about as much as from the reference, and not just as atomics make
+// it.
+bool Explainer::add_values(const Root& root, Finding& finding) {
   const Outcome& fault = *root.outcome;
-  if (fault.mismatch != Mismatch::Values && fault.mismatch != Mismatch::Nonfinite) return;
+  if (fault.mismatch != Mismatch::Values && fault.mismatch != Mismatch::Nonfinite) return false;
   std::vector<TracePtr> reruns;
   const auto again = [&](Role role, const Record* record, const Trace& original, const char* whose,
                          std::optional<bool>& repeats) -> const Record* {
@@ -125,16 +126,22 @@ void Explainer::add_values(const Root& root, Finding& finding) {
       expected->shape == got->shape && expected->dtype == got->dtype) {
     add_error_map(finding, map_errors(*expected, *got));
   }
+  if (got == nullptr || finding.candidate_repeats != false) return false;
+  constexpr double kShareOfFault = 0.1;
+  const Judgement itself = judge(*fault.candidate, *got, {.mode = Tolerance::Mode::Exact});
+  return itself.mismatch != Mismatch::Values ||
+         itself.error > std::min(kShareOfFault * fault.error, kShareOfFault);
 }
 
 Finding Explainer::explain(const Root& root) {
   const Outcome& fault = *root.outcome;
-  Finding finding = describe_divergence(fault, root.side->comparison);
-  add_values(root, finding);
+  const Facts& facts = root.side->trace->facts;
+  Finding finding = describe_divergence(fault, root.side->comparison, !facts.replays.empty());
+  const bool wavers = add_values(root, finding);
   if (baseline_.has_bare) add_probe_effect(root, baseline_, finding);
   if (!baseline_.noise_failure.empty()) {
     finding.details.push_back(
-        {"noise", "rounding may be under-measured; in a noise run, " + baseline_.noise_failure});
+        {"noise", "rounding may be under-measured: " + baseline_.noise_failure});
   }
 
   MaybeDiagnosis diagnosis = diagnose(root);
@@ -148,14 +155,22 @@ Finding Explainer::explain(const Root& root) {
     const Tape& captures = baseline_.probed.trace->tape;
     if (!captures.freed.empty() && captures.freed[0].step <= fault.step) {
       diagnosis = causes::freed_memory(captures.freed[0], captures);
-    } else if (finding.reference_repeats == true && finding.candidate_repeats == false) {
+    } else if (finding.reference_repeats == true && wavers) {
       const std::optional<Source> source = diagnosis ? diagnosis->source : std::nullopt;
-      diagnosis = causes::unrepeatable();
+      diagnosis = causes::unrepeatable(facts.device.starts_with("cuda"));
       diagnosis->source = source;
     }
   }
   if (!(diagnosis && diagnosis->cause)) {
-    if (MaybeDiagnosis shown = read_records(root)) diagnosis = std::move(shown);
+    MaybeDiagnosis shown = read_records(root);
+    // What a graph computes is no data, even if it comes before the first module.
+    if (shown &&
+        !(shown->cause == Cause::DifferentInputs && diagnosis && diagnosis->ends_in_graph)) {
+      if (diagnosis && !shown->source) shown->source = diagnosis->source;
+      // No rounding gives an optimizer another setting.
+      shown->certain = shown->certain || shown->cause == Cause::WrongUpdate;
+      diagnosis = std::move(shown);
+    }
   }
   if (diagnosis) apply(*diagnosis, finding);
   return finding;

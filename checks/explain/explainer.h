@@ -24,7 +24,7 @@ class Explainer {
  private:
   MaybeDiagnosis diagnose(const Root& root);
   [[nodiscard]] MaybeDiagnosis read_records(const Root& root) const;
-  void add_values(const Root& root, Finding& finding);
+  bool add_values(const Root& root, Finding& finding);
 
   Runs& runs_;
   const Baseline& baseline_;

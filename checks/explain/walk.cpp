@@ -25,7 +25,8 @@ Diagnosis trail_end(const Scene& scene) {
   if (op.probe) return {};
   return {.source = op.source,
           .evidence = {{"eager_op", op_json(scene.reference.op())}, {"candidate_op", op_json(op)}},
-          .details = {{"starts", concat("the difference leads back to ", op.name)}}};
+          .details = {{"starts", concat("the difference leads back to ", op.name)}},
+          .ends_in_graph = scene.candidate.in_graph()};
 }
 
 // Of the inputs that feed this output, the pair that differs most.
@@ -81,6 +82,15 @@ std::optional<Scene> differing_writers(const Scene& read) {
   }
 }
 
+// Whether two calls that prepare a step are not the same one, as when each builds another layer.
+// Then a run reads the wrong tensor, and how that was made says nothing.
+bool are_other_calls(const Scene& written) {
+  if (written.reference.moment().inside_step || written.candidate.moment().inside_step)
+    return false;
+  const auto twin = counterpart(written.candidate, *written.reference.timeline);
+  return twin && twin->at != written.reference.at;
+}
+
 // Every turn moves to an earlier moment of at least one tape, so it ends.
 Diagnosis walk(Scene read) {
   for (;;) {
@@ -88,6 +98,7 @@ Diagnosis walk(Scene read) {
     if (skip_copy(read)) continue;
     const std::optional<Scene> written = differing_writers(read);
     if (!written) return causes::other_ops(read).value_or(trail_end(read));
+    if (are_other_calls(*written)) return trail_end(read);
 
     const std::optional<Scene> inputs = worst_inputs(*written);
     if (!inputs) return first_answer(causes::kOfWrites, *written).value_or(trail_end(*written));
@@ -99,12 +110,8 @@ Diagnosis walk(Scene read) {
   }
 }
 
-}  // namespace
-
-MaybeDiagnosis walk_back(const Outcome& fault, int reference_occurrence, int candidate_occurrence,
-                         const Tape& reference, const Tape& candidate) {
-  const Timeline eager(reference);
-  const Timeline replayed(candidate);
+MaybeDiagnosis follow(const Outcome& fault, int reference_occurrence, int candidate_occurrence,
+                      const Timeline& eager, const Timeline& replayed) {
   Site site = fault.site();
   if (!fault.whole()) {
     if (auto diagnosis = causes::changed_requires_grad(fault, replayed)) return diagnosis;
@@ -119,6 +126,19 @@ MaybeDiagnosis walk_back(const Outcome& fault, int reference_occurrence, int can
   if (!expected || !got || !differ(*expected, *got)) return {};
   if (auto diagnosis = causes::idle_host_state(fault, {*expected, *got})) return diagnosis;
   return walk({*expected, *got});
+}
+
+}  // namespace
+
+MaybeDiagnosis walk_back(const Outcome& fault, int reference_occurrence, int candidate_occurrence,
+                         const Tape& reference, const Tape& candidate) {
+  const Timeline eager(reference);
+  const Timeline replayed(candidate);
+  MaybeDiagnosis found = follow(fault, reference_occurrence, candidate_occurrence, eager, replayed);
+  if (found && found->cause == Cause::NotReplayed) return found;
+  // Where a step's work was never done, the trail leads into the step before, and means nothing.
+  MaybeDiagnosis idle = causes::only_captured(fault, eager, replayed);
+  return idle ? idle : found;
 }
 
 }  // namespace gradaudit

@@ -9,6 +9,8 @@
 
 namespace gradaudit {
 
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gap, what, names)
+
 std::string ballot_of(const Report& report) {
   const bool fails = report.verdict == Verdict::Fail;
   const auto [step, place] = fails ? report.findings.at(0).when() : When();
@@ -17,7 +19,7 @@ std::string ballot_of(const Report& report) {
       {"when", std::tuple(step, place.part, place.record, place.is_at_record ? 1 : 0)},
       {"bitwise", report.bitwise},
       {"sensitivity", report.sensitivity},
-      {"not_checked", report.coverage.not_checked}};
+      {"not_checked", nlohmann::json(report.coverage.not_checked)}};
   return dump_json(ballot);
 }
 
@@ -34,19 +36,21 @@ int elect(const std::vector<std::string>& ballots) {
 void speak_for_all(Report& report, const std::vector<std::string>& ballots) {
   constexpr std::size_t kMostGapsAdded = 8;
   report.coverage.ranks = static_cast<int>(ballots.size());
-  std::vector<std::string>& gaps = report.coverage.not_checked;
-  std::set<std::string> known(gaps.begin(), gaps.end());
-  std::vector<std::string> others;
+  std::vector<Gap>& gaps = report.coverage.not_checked;
+  std::set<std::string> known;
+  for (const Gap& gap : gaps) known.insert(gap.in_full());
+  std::vector<Gap> others;
   for (std::size_t rank = 0; rank < ballots.size(); ++rank) {
-    const Json ballot = Json::parse(ballots[rank]);
+    const auto ballot = nlohmann::json::parse(ballots[rank]);
     report.bitwise = report.bitwise && ballot["bitwise"].get<bool>();
     report.sensitivity = std::max(report.sensitivity, ballot["sensitivity"].get<double>());
-    for (const std::string& gap : ballot["not_checked"].get<std::vector<std::string>>()) {
-      if (known.insert(gap).second) others.push_back(concat("on rank ", rank, ", ", gap));
+    for (const Gap& gap : ballot["not_checked"].get<std::vector<Gap>>()) {
+      if (!known.insert(gap.in_full()).second) continue;
+      others.push_back({concat("on rank ", rank, ", ", gap.what), gap.names});
     }
   }
   if (others.size() > kMostGapsAdded) {
-    others[kMostGapsAdded] = concat(others.size() - kMostGapsAdded, " more on other ranks");
+    others[kMostGapsAdded] = {concat(others.size() - kMostGapsAdded, " more on other ranks")};
     others.resize(kMostGapsAdded + 1);
   }
   gaps.insert(gaps.end(), others.begin(), others.end());

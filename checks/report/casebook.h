@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checks/report/finding.h"
+#include "checks/report/gap.h"
 #include "src/config/config.h"
 
 namespace gradaudit {
@@ -30,7 +31,7 @@ struct Casebook {
   std::vector<Finding> notes;
   std::vector<Finding> notes_on_a_pass;
   std::vector<Obstacle> obstacles;
-  std::vector<std::string> gaps;  // What was not checked.
+  std::vector<Gap> gaps;
 };
 
 bool is_allowed(const Config& config, const Finding& finding);

@@ -11,8 +11,6 @@
 namespace gradaudit {
 namespace {
 
-constexpr std::size_t kNamesShown = 4;
-
 template <typename Sites>
 std::vector<std::string> describe_all(const Sites& sites) {
   std::vector<std::string> texts;
@@ -23,22 +21,19 @@ std::vector<std::string> describe_all(const Sites& sites) {
 }
 
 bool is_all_nan(const Record& record) {
-  return record.fingerprint.nans > 0 && !is_telling(record);
+  const auto scalars = element_count(record.shape) * info(record.dtype).scalars;
+  return scalars > 0 && record.fingerprint.nans == static_cast<std::uint64_t>(scalars);
 }
 
 }  // namespace
-
-bool is_telling(const Record& record) {
-  const auto scalars = element_count(record.shape) * info(record.dtype).scalars;
-  return record.fingerprint.nans < static_cast<std::uint64_t>(scalars);
-}
 
 Coverage measure_coverage(const Trace& reference, const Trace& candidate,
                           const Comparison& comparison) {
   Coverage coverage;
   coverage.steps = comparison.steps;
   coverage.replays = candidate.facts.total_replays();
-  coverage.not_checked = candidate.facts.limits;
+  for (const std::string& limit : candidate.facts.limits) coverage.not_checked.push_back({limit});
+  coverage.changed = candidate.facts.changed;
   SiteMap<bool> sites;
   std::set<Site> all_nan;
   std::set<Site> drowned;
@@ -53,7 +48,7 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
   coverage.one_sided.assign(comparison.one_sided.begin(), comparison.one_sided.end());
 
   const auto add = [&coverage](const std::string& what, const std::vector<std::string>& names) {
-    if (!names.empty()) coverage.not_checked.push_back(what + ": " + list_some(names, kNamesShown));
+    if (!names.empty()) coverage.not_checked.push_back({what, names});
   };
   std::map<std::string, std::set<Site>> unreadable;
   for (const Trace* trace : {&reference, &candidate}) {
@@ -65,19 +60,23 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
       describe_all(comparison.harmless_inputs));
   add("as noisy as they are large in some step", describe_all(drowned));
   add("all NaN in both runs in some step", describe_all(all_nan));
+  std::vector<std::string> skipped;
+  skipped.reserve(comparison.skipped_steps.size());
+  for (const int step : comparison.skipped_steps) skipped.push_back(concat("step ", step));
+  add("gradients that overflowed, where both runs skipped the update", skipped);
   const auto reads_pinned = [](const Op& op) {
     return op.graph != kNoGraph && !op.escaped && !op.is_view &&
            std::ranges::any_of(op.inputs,
                                [](const Use& use) { return use.on_host && !use.shape.empty(); });
   };
   if (std::ranges::any_of(candidate.tape.ops, reads_pinned)) {
-    coverage.not_checked.emplace_back(
-        "a graph reads pinned memory; the audit waits for the device between steps, so it sees a "
-        "rewrite that comes too early only within one step");
+    coverage.not_checked.push_back(
+        {"a graph reads pinned memory; the audit waits for the device between steps, so it sees a "
+         "rewrite that comes too early only within one step"});
   }
   if (candidate.facts.watched_late) {
-    coverage.not_checked.emplace_back(
-        "run.watch came after a capture, and that graph has no probes for what it added");
+    coverage.not_checked.push_back(
+        {"run.watch came after a capture, and that graph has no probes for what it added"});
   }
   return coverage;
 }

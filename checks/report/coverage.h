@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "checks/compare/comparison.h"
+#include "checks/report/gap.h"
 
 namespace gradaudit {
 
@@ -14,13 +15,11 @@ struct Coverage {
   std::size_t tensors = 0;
   int replays = 0;
   int ranks = 1;
-  std::vector<std::string> not_checked;
+  std::vector<Gap> not_checked;
+  std::set<std::string> changed;  // Each way in which the audited program was not the user's.
   std::vector<Site> one_sided;
   Compilation compilation;  // Of the run without probes, which compiles what the user's would.
 };
-
-// Whether a fault could have changed it: NaNs stay NaNs whatever goes wrong.
-bool is_telling(const Record& record);
 
 Coverage measure_coverage(const Trace& reference, const Trace& candidate,
                           const Comparison& comparison);

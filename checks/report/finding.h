@@ -68,11 +68,17 @@ struct Finding {
   std::optional<double> relative_error;
   std::optional<bool> reference_repeats;  // Whether each gave the same bits in a rerun.
   std::optional<bool> candidate_repeats;
-  bool different_inputs = false;
+  bool is_certain = false;    // Its evidence holds whatever else differs between the runs.
   bool stands_alone = false;  // No earlier fault could have brought it about.
 
   // One outside any step comes last.
   [[nodiscard]] When when() const;
 };
+
+// Whether it says when the runs part, and not why.
+inline bool is_only_a_phase(const Finding& finding) {
+  return finding.cause == Cause::WrongForward || finding.cause == Cause::WrongBackward ||
+         finding.cause == Cause::WrongUpdate;
+}
 
 }  // namespace gradaudit

@@ -30,35 +30,41 @@ Cell cell_of(const Outcome& outcome) {
           static_cast<float>(outcome.limit), norm(outcome.reference), norm(outcome.candidate)};
 }
 
-}  // namespace
+using Placed = std::vector<std::pair<std::size_t, const Outcome*>>;  // With its row.
 
-Grid make_grid(const std::vector<const Comparison*>& comparisons) {
-  Grid grid;
+void add_rows(const Comparison& comparison, Grid& grid, Placed& placed) {
   std::unordered_map<Site, std::size_t, SiteHash> rows;  // By public kind.
   SiteMap<std::size_t> known;
-  std::map<std::optional<int>, std::size_t> columns;
-  std::vector<std::pair<std::size_t, const Outcome*>> placed;
   // State is read last in a step, so what precedes the first step must not give it its place.
   for (const bool before_step : {false, true}) {
-    for (const Comparison* comparison : comparisons) {
-      for (const Outcome& outcome : comparison->outcomes) {
-        if (outcome.before_step != before_step) continue;
-        const std::size_t row = known.get(outcome.site(), [&] {
-          const Site shown{outcome.site().name, public_kind(outcome.site().kind)};
-          const auto [entry, added] = rows.try_emplace(shown, rows.size());
-          if (added) grid.sites.push_back(shown);
-          return entry->second;
-        });
-        columns.try_emplace(column_of(outcome));
-        placed.emplace_back(row, &outcome);
-      }
+    for (const Outcome& outcome : comparison.outcomes) {
+      if (outcome.before_step != before_step) continue;
+      const std::size_t row = known.get(outcome.site(), [&] {
+        const Site shown{outcome.site().name, public_kind(outcome.site().kind)};
+        const auto [entry, added] = rows.try_emplace(shown, grid.sites.size());
+        if (added) grid.sites.push_back(shown);
+        return entry->second;
+      });
+      placed.emplace_back(row, &outcome);
     }
   }
+}
+
+}  // namespace
+
+Grid make_grid(const Comparison& probed, const Comparison& bare) {
+  Grid grid;
+  Placed placed;
+  add_rows(probed, grid, placed);
+  grid.probed_sites = grid.sites.size();
+  add_rows(bare, grid, placed);
+  std::map<std::optional<int>, std::size_t> columns;
+  for (const auto& [row, outcome] : placed) columns.try_emplace(column_of(*outcome));
   for (auto& [step, column] : columns) {
     column = grid.steps.size();
     grid.steps.push_back(step);
   }
-  grid.cells.resize(rows.size() * columns.size());
+  grid.cells.resize(grid.sites.size() * columns.size());
   for (const auto& [row, outcome] : placed) {
     Cell& worst = grid.cells[row * columns.size() + columns.at(column_of(*outcome))];
     const Cell cell = cell_of(*outcome);

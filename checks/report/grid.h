@@ -24,12 +24,12 @@ struct Cell {
 };
 
 struct Grid {
-  std::vector<Site> sites;                // In the order of execution.
+  std::vector<Site> sites;       // In the order of execution.
+  std::size_t probed_sites = 0;  // The sites after these are those of the run without probes.
   std::vector<std::optional<int>> steps;  // The state before the first has no number.
   std::vector<Cell> cells;                // Site by site.
 };
 
-// The order of sites is that of the first comparison.
-Grid make_grid(const std::vector<const Comparison*>& comparisons);
+Grid make_grid(const Comparison& probed, const Comparison& bare);
 
 }  // namespace gradaudit

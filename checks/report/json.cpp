@@ -1,6 +1,7 @@
 #include "src/json.h"
 
 #include <filesystem>
+#include <functional>
 
 #include "checks/report/report.h"
 #include "src/text.h"
@@ -15,7 +16,7 @@ Json finding_json(const Finding& finding) {
   if (finding.relative_error) evidence["relative_error"] = number(*finding.relative_error);
   if (finding.reference_repeats) evidence["reference_repeats"] = *finding.reference_repeats;
   if (finding.candidate_repeats) evidence["candidate_repeats"] = *finding.candidate_repeats;
-  if (finding.different_inputs) evidence["different_inputs"] = true;
+  if (finding.cause == Cause::DifferentInputs) evidence["different_inputs"] = true;
   Json source;
   if (const auto& line = finding.source) {
     source = concat(std::filesystem::path(line->file).filename().string(), ":", line->line);
@@ -30,6 +31,13 @@ Json finding_json(const Finding& finding) {
           {"message", finding.message},
           {"fix", finding.fix},
           {"evidence", evidence}};
+}
+
+Json subject_json(const Subject& subject) {
+  const auto known = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  return {{"train", known(subject.train)},
+          {"reference", known(subject.reference)},
+          {"torch", known(subject.torch)}};
 }
 
 template <typename Item, typename Convert>
@@ -57,6 +65,7 @@ std::string to_json(const Report& report) {
   const Json json = {{"format", kFormat},
                      {"verdict", name_of(report.verdict)},
                      {"summary", report.summary},
+                     {"subject", subject_json(report.subject)},
                      {"check", report.check},
                      {"backend", report.backend},
                      {"device", report.device},
@@ -74,7 +83,8 @@ std::string to_json(const Report& report) {
                        {"compiled_graphs", coverage.compilation.graphs},
                        {"graph_breaks", coverage.compilation.graph_breaks},
                        {"skipped_cuda_graphs", coverage.compilation.skipped_cuda_graphs},
-                       {"not_checked", coverage.not_checked},
+                       {"not_checked", list(coverage.not_checked, std::mem_fn(&Gap::in_full))},
+                       {"changed", coverage.changed},
                        {"one_sided", list(coverage.one_sided, site_json)}}}};
   return dump_json(json, 2);
 }

@@ -13,9 +13,17 @@ namespace gradaudit {
 
 enum class Verdict : std::uint8_t { Pass, Fail, Inconclusive };
 
+// The user's program. A loop is "train.py:train", and a script its command; empty where unknown.
+struct Subject {
+  std::string train;
+  std::string reference;
+  std::string torch;  // Its version.
+};
+
 // What an audit ran and compared, whatever came of it.
 struct Survey {
   std::string title;  // "eager vs cuda_graph"
+  Subject subject;
   std::string check;
   std::string backend;
   std::string device;

@@ -38,6 +38,14 @@ void add_finding(Lines& out, const Finding& finding, bool first, bool with_rank)
   add_line(out, "fix", finding.fix);
 }
 
+std::string describe(const Subject& subject) {
+  std::string text = subject.train;
+  if (!subject.reference.empty()) text += " against " + subject.reference;
+  if (!subject.torch.empty())
+    text += concat(text.empty() ? "" : ", ", "with torch ", subject.torch);
+  return text;
+}
+
 std::string coverage_of(const Report& report) {
   const Coverage& coverage = report.coverage;
   std::string text = concat(counted(coverage.steps, "step"), ", ", counted(coverage.sites, "site"),
@@ -71,8 +79,10 @@ std::vector<Detail> lines_of(const Report& report) {
     const std::string place = place_of(note);
     add_line(out, "note", account_of(note) + (place.empty() ? "" : " [" + place + "]"));
   }
+  add_line(out, "audited", describe(report.subject));
   add_line(out, "covered", coverage_of(report));
-  for (const std::string& gap : report.coverage.not_checked) add_line(out, "unseen", gap);
+  for (const Gap& gap : report.coverage.not_checked) add_line(out, "unseen", gap.in_short());
+  add_line(out, "changed", join(report.coverage.changed, "; "));
   return out;
 }
 

@@ -1,11 +1,11 @@
 #include "checks/runs/baseline.h"
 
 #include <algorithm>
-#include <limits>
 #include <unordered_set>
 
 #include "checks/compare/pooling.h"
 #include "checks/report/coverage.h"
+#include "checks/runs/repetition.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -21,18 +21,28 @@ bool is_whole_batch(const Config& config, Loops loops, const Trace& reference,
   });
 }
 
-// Nothing if the runner cannot make these runs.
-std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs,
-                                const std::set<Site>& keep) {
-  Baseline baseline;
+// What the first runs showed to be worth recording.
+struct Extras {
+  std::set<Site> keep;
+  std::set<std::string> writes;
+
+  bool operator==(const Extras&) const = default;
+};
+
+// Nothing if the runner cannot make these runs. The bare run is made only if none is given.
+std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs, const Extras& extras,
+                                TracePtr bare = {}) {
+  Baseline baseline{.writes = extras.writes};
   // A script cannot ask `run.is_reference`, so its own torch.compile is turned off for it.
   if (loops.is_script && !loops.has_other_reference &&
       capture_of(config.backend.text) != Capture::Nothing) {
     baseline.reference_plan.stage = Stage::None;
   }
   const auto run = [&](Role role, const std::string& purpose) {
-    RunPlan plan = baseline.plan(role, purpose + (keep.empty() ? "" : ", keeping values"));
-    plan.keep = keep;
+    RunPlan plan =
+        baseline.plan(role, concat(purpose, extras.keep.empty() ? "" : ", keeping values",
+                                   extras.writes.empty() ? "" : ", with unwatched tensors"));
+    plan.keep = extras.keep;
     plan.note_layers =
         role != Role::Bare && config.has(Check::Accumulation) && loops.has_other_reference;
     plan.tape_captures = role == Role::Candidate;
@@ -41,7 +51,8 @@ std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs,
   baseline.reference = run(Role::Reference, "reference");
   baseline.probed.trace = run(Role::Candidate, "candidate");
   if (!baseline.reference || !baseline.probed.trace) return std::nullopt;
-  if (TracePtr bare = run(Role::Bare, "candidate without probes")) {
+  if (!bare) bare = run(Role::Bare, "candidate without probes");
+  if (bare) {
     baseline.bare.trace = std::move(bare);
     baseline.has_bare = true;
   }
@@ -51,16 +62,6 @@ std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs,
                                             candidate.facts.capture() == Capture::Compiled};
   baseline.compare(config);
   return baseline;
-}
-
-// Then no rounding has built up before the first compared step, and no noise should.
-bool starts_alike(const Baseline& baseline) {
-  const auto is_alike = [](const Outcome& outcome) {
-    return !outcome.before_step || outcome.bitwise;
-  };
-  const std::vector<Outcome>& probed = baseline.probed.comparison.outcomes;
-  return !probed.empty() && probed[0].before_step && std::ranges::all_of(probed, is_alike) &&
-         std::ranges::all_of(baseline.bare.comparison.outcomes, is_alike);
 }
 
 // Sites that fingerprints could not judge.
@@ -79,6 +80,7 @@ std::set<Site> undecided_sites(const Baseline& baseline) {
 RunPlan Baseline::plan(Role role, std::string purpose) const {
   RunPlan made = role == Role::Reference ? reference_plan : RunPlan{.role = role};
   made.purpose = std::move(purpose);
+  if (role != Role::Bare) made.writes = writes;
   return made;
 }
 
@@ -105,60 +107,27 @@ Baseline run_baseline(const Config& config, Loops loops, Runs& runs) {
   // Values are costly, so they are kept only where fingerprints left doubt. A loop that is not
   // repeatable may raise new doubts in the rerun.
   constexpr int kMostReruns = 2;
-  std::set<Site> keep;
-  std::optional<Baseline> first = run_all(config, loops, runs, keep);
+  Extras extras;
+  std::optional<Baseline> first = run_all(config, loops, runs, extras);
   if (!first) throw std::logic_error("a runner must make the reference and the candidate");
   Baseline baseline = std::move(*first);
+  const TracePtr untouched = baseline.reference;  // No candidate had run before it.
   for (int rerun = 0; rerun < kMostReruns; ++rerun) {
-    const std::size_t kept = keep.size();
-    keep.merge(undecided_sites(baseline));
-    if (keep.size() == kept) break;
-    std::optional<Baseline> with_values = run_all(config, loops, runs, keep);
-    if (!with_values) break;
-    baseline = std::move(*with_values);
+    const Extras before = extras;
+    extras.keep.merge(undecided_sites(baseline));
+    // Probing them takes a dispatch mode, under which nothing is compiled.
+    if (!baseline.pairing.whole_batch && baseline.probed.trace->facts.compilation.graphs == 0 &&
+        rerun == 0) {
+      extras.writes = baseline.probed.trace->tape.unwatched_writes;
+    }
+    if (extras == before) break;
+    std::optional<Baseline> fuller =
+        run_all(config, loops, runs, extras, extras.keep.empty() ? baseline.bare.trace : nullptr);
+    if (!fuller || fuller->reference->facts.failure) break;
+    baseline = std::move(*fuller);
+    baseline.unrepeated = find_unrepeated(config, *untouched, *baseline.reference);
   }
   return baseline;
-}
-
-bool may_be_rounding(const Config& config, const Baseline& baseline) {
-  const std::optional<Root> root = first_root(baseline);
-  if (!root) return false;
-  const Mismatch mismatch = root->outcome->mismatch;
-  if (mismatch == Mismatch::DType || mismatch == Mismatch::Device ||
-      mismatch == Mismatch::RequiresGrad)
-    return false;
-  const std::optional<Tolerance> tolerance = select(config, root->outcome->site());
-  return tolerance && tolerance->mode == Tolerance::Mode::Auto;
-}
-
-void allow_for_rounding(const Config& config, Runs& runs, Baseline& baseline) {
-  const int first_noisy_step = starts_alike(baseline) ? config.first_step : 0;
-  std::vector<int> reaches;  // The last step of each pair so far.
-  for (auto root = first_root(baseline); root && may_be_rounding(config, baseline);
-       root = first_root(baseline)) {
-    // The first pair sets every step's limits. Later ones need only pass the fault, unless
-    // shorter ones have just moved it on.
-    const int needed = root->outcome->step + 1;
-    const auto covering = std::ranges::count_if(reaches, [=](int last) { return last >= needed; });
-    if (covering >= kNoisePairs) return;
-    const bool whole = reaches.empty() || covering < std::ssize(reaches);
-    const int first = 2 * static_cast<int>(reaches.size());
-    for (const int number : {first, first + 1}) {
-      RunPlan plan = baseline.plan(Role::Reference, concat("noise run ", number + 1));
-      plan.last_step = whole ? std::nullopt : std::optional(needed);
-      plan.jitter = Jitter{number, config.seed, first_noisy_step};
-      plan.stage = Stage::None;
-      const TracePtr jittered = runs.run(std::move(plan));
-      if (!jittered) {
-        if (number > first) baseline.compare(config);
-        return;
-      }
-      if (jittered->facts.failure) baseline.noise_failure = jittered->facts.failure->message;
-      baseline.noise.add(*baseline.reference, *jittered);
-    }
-    reaches.push_back(whole ? std::numeric_limits<int>::max() : needed);
-    baseline.compare(config);
-  }
 }
 
 std::optional<Root> first_root(const Baseline& baseline) {

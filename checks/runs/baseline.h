@@ -22,8 +22,16 @@ struct Side {
   Comparison comparison;
 };
 
+// The first place at which the reference differs from itself by more than rounding.
+struct Unrepeated {
+  int step = 0;
+  bool before_step = false;
+  Site site;
+};
+
 struct Baseline {
-  RunPlan reference_plan;  // Later reference runs start from a copy.
+  RunPlan reference_plan;        // Later reference runs start from a copy.
+  std::set<std::string> writes;  // For every plan with probes.
   TracePtr reference;
   Side probed;
   Side bare{Role::Bare, std::make_shared<Trace>()};  // Empty unless `has_bare`.
@@ -31,6 +39,8 @@ struct Baseline {
   Pairing pairing;
   Noise noise;                // Empty while `auto` is read as `exact`.
   std::string noise_failure;  // What ended a noise run early, if anything did.
+  TracePtr rerun;             // Of the reference as it is, once a difference has called for one.
+  std::optional<Unrepeated> unrepeated;
   // If the reference follows the path that the model takes when captured: that of the comparison
   // with its usual path.
   std::optional<double> path_sensitivity;
@@ -69,11 +79,5 @@ std::optional<Root> first_root(const Baseline& baseline);
 // The first later fault of a site that stayed equal bit for bit through `step` and the next, and so
 // does not depend on what went wrong there.
 std::optional<Root> root_after(const Side& side, int step);
-
-// Whether the first fault is one that noise runs might excuse.
-bool may_be_rounding(const Config& config, const Baseline& baseline);
-
-// Adds pairs of noise runs while they might excuse the first fault, and compares again.
-void allow_for_rounding(const Config& config, Runs& runs, Baseline& baseline);
 
 }  // namespace gradaudit

@@ -1,11 +1,16 @@
 #include "checks/runs/capture_path.h"
 
+#include "checks/runs/rounding.h"
+
 namespace gradaudit {
 namespace {
 
 // `usual` is a run of `plan`.
 Baseline compare_paths(const Config& config, RunPlan plan, TracePtr usual, TracePtr other) {
-  Baseline paths{std::move(plan), std::move(usual), {.trace = std::move(other)}};
+  Baseline paths{.reference_plan = plan,
+                 .writes = std::move(plan.writes),
+                 .reference = std::move(usual),
+                 .probed = {.trace = std::move(other)}};
   paths.compare(config);
   return paths;
 }
@@ -31,11 +36,12 @@ std::optional<Baseline> paths_without_dropout(const Config& config, Runs& runs, 
 
 // Returns the note, if the baseline has a new reference.
 std::optional<Finding> follow(const Config& config, Runs& runs, Baseline& baseline) {
+  const RunPlan usual = baseline.plan(Role::Reference, "reference");
   RunPlan capturing = baseline.plan(Role::Reference, "reference, on the capture's path");
   capturing.capturing_steps = baseline.probed.trace->facts.replay_steps;
   const TracePtr other = runs.run(capturing);
   if (!has_finished(other)) return std::nullopt;
-  Baseline paths = compare_paths(config, baseline.reference_plan, baseline.reference, other);
+  Baseline paths = compare_paths(config, usual, baseline.reference, other);
   const std::optional<Root> fork = first_root(paths);
   if (!fork) {
     // Its ops are still the better match for the candidate's tape.
@@ -47,12 +53,13 @@ std::optional<Finding> follow(const Config& config, Runs& runs, Baseline& baseli
       "the model runs other ops while it is captured, and they agree with eager's within tolerance";
 
   allow_for_rounding(config, runs, paths);
+  if (paths.unrepeated) return std::nullopt;
   if (first_root(paths)) {
-    auto plain = paths_without_dropout(config, runs, baseline.reference_plan, capturing);
+    auto plain = paths_without_dropout(config, runs, usual, capturing);
     if (!plain) return std::nullopt;
     paths = std::move(*plain);
     allow_for_rounding(config, runs, paths);
-    if (first_root(paths)) return std::nullopt;
+    if (first_root(paths) || paths.unrepeated) return std::nullopt;
     note.message += " once dropout is off; with it they draw other masks, at the same rates";
   }
   baseline.reference_plan = std::move(capturing);

@@ -41,14 +41,15 @@ void bind_facts(py::module_& module) {
 
   py::class_<Failure>(module, "Failure")
       .def(py::init<std::optional<int>, std::string, std::string, std::optional<Source>,
-                    std::string>(),
+                    std::string, bool>(),
            py::arg("step"), py::arg("message"), py::arg("fix"), py::arg("source"),
-           py::arg("traceback"))
+           py::arg("traceback"), py::arg("is_of_emulation"))
       .def_readonly("message", &Failure::message)
       .def_readonly("traceback", &Failure::traceback);
 
   py::class_<Update>(module, "Update")
-      .def(py::init<std::map<std::string, std::string>, std::optional<Source>, bool>());
+      .def(py::init<std::map<std::string, std::string>, std::optional<Source>, bool,
+                    std::set<std::string>>());
 
   py::class_<Compilation>(module, "Compilation")
       .def(py::init<int, int, int, int, std::set<std::string>>())
@@ -69,6 +70,11 @@ void bind_facts(py::module_& module) {
       .def_readwrite("rank", &Facts::rank)
       .def_readwrite("is_script", &Facts::is_script)
       .def_readwrite("stopped", &Facts::stopped)
+      .def_readwrite("open_step", &Facts::open_step)
+      .def_readwrite("has_comm_hook", &Facts::has_comm_hook)
+      .def_readwrite("models", &Facts::models)
+      .def_readwrite("changed", &Facts::changed)
+      .def_readwrite("used_compile_setting", &Facts::used_compile_setting)
       .def_readwrite("replicas", &Facts::replicas)
       .def_readwrite("hides_micro_batches", &Facts::hides_micro_batches)
       .def_readwrite("watched", &Facts::watched)
@@ -130,6 +136,7 @@ void bind_audit(py::module_& module) {
       .def_property_readonly("mirrored", &Jitter::mirrored)
       .def_readonly("first_step", &Jitter::first_step);
 
+  module.attr("LOSS") = kLoss;
   module.attr("NOISE_RUNS") = 2 * kNoisePairs;
 
   py::class_<RunPlan>(module, "RunPlan")
@@ -143,6 +150,9 @@ void bind_audit(py::module_& module) {
       .def_readwrite("note_layers", &RunPlan::note_layers)
       .def_readonly("tape_captures", &RunPlan::tape_captures)
       .def_readonly("tape_from", &RunPlan::tape_from)
+      .def_readonly("writes", &RunPlan::writes)
+      .def_readonly("probe_losses", &RunPlan::probe_losses)
+      .def_readonly("loss_factor", &RunPlan::loss_factor)
       .def_readwrite("stage", &RunPlan::stage)
       .def_property(
           "log_records", [](const RunPlan& plan) { return plan.limits.records; },

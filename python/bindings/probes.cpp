@@ -7,6 +7,7 @@
 #include "hooks/generators.h"
 #include "hooks/leaf_hook.h"
 #include "hooks/ops.h"
+#include "hooks/parts.h"
 #include "hooks/tensors.h"
 #include "python/bindings/bindings.h"
 #include "src/recorders/probe.h"
@@ -96,6 +97,13 @@ void bind_probes(py::module_& module) {
   module.def("observe", [](const at::Tensor& tensor, const std::string& name, int kind,
                            RecorderId recorder, const std::optional<at::Tensor>& unless) {
     observe(tensor, {name, static_cast<Kind>(kind)}, recorder, unless ? &*unless : nullptr);
+  });
+  // The function is never released, since the interpreter is gone before static objects are.
+  module.def("set_subclass_reader", [](py::function function) {
+    set_subclass_reader([reader = function.release()](const at::Tensor& tensor) {
+      const py::gil_scoped_acquire locked;
+      return reader(tensor).cast<Parts>();
+    });
   });
   module.def("observe_together", observe_kinds);
   module.def("observe_grad", observe_grad);

@@ -20,7 +20,7 @@ py::tuple grid_of(const Report& report) {
     sites.append(py::make_tuple(printable(site.name), name_of(site.kind)));
   }
   const py::array_t<Cell> cells({grid.sites.size(), grid.steps.size()}, grid.cells.data());
-  return py::make_tuple(sites, grid.steps, cells);
+  return py::make_tuple(sites, grid.steps, cells, grid.probed_sites);
 }
 
 }  // namespace
@@ -32,6 +32,10 @@ void bind_report(py::module_& module) {
   py::class_<Report>(module, "Report")
       .def("json", [](const Report& report) { return to_json(report); })
       .def("text", [](const Report& report) { return to_text(report); })
+      .def("set_subject",
+           [](Report& report, std::string train, std::string reference, std::string torch) {
+             report.subject = {std::move(train), std::move(reference), std::move(torch)};
+           })
       .def("headline", headline)
       .def("lines",
            [](const Report& report) {

@@ -77,6 +77,7 @@ void bind_tape(py::module_& module) {
               int graph, bool is_captured) {
              taper.end_op(std::move(op), call, to_value(result), caller, graph, is_captured);
            })
+      .def("note_unwatched_writes", &Taper::note_unwatched_writes)
       .def("collect", &Taper::collect)
       .def("finish", &Taper::finish)
       .def("bindings", bindings_of)
@@ -108,6 +109,7 @@ void bind_tape(py::module_& module) {
         taper.tape.released.emplace(storage, std::move(line));
       });
 
+  module.def("name_of_call", name_of_call);
   module.def("stack_key", stack_key);
   module.def("hide_probes_from_only_mode", hide_probes_from_only_mode);
 }

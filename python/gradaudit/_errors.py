@@ -24,9 +24,10 @@ class NoGpuError(ConfigError):
 class NotCapturableError(RuntimeError):
     """A backend met something that a graph cannot do. It ends the run and becomes a finding."""
 
-    def __init__(self, message: str, fix: str) -> None:
+    def __init__(self, message: str, fix: str, *, is_of_emulation: bool = False) -> None:
         super().__init__(message)
         self.fix = fix
+        self.is_of_emulation = is_of_emulation  # Then a real graph might hold it.
 
 
 class StopLoop(BaseException):

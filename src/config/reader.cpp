@@ -6,6 +6,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <system_error>
+#include <utility>
 
 #include "src/backend.h"
 #include "src/config/yaml_value.h"
@@ -180,7 +181,13 @@ void read(const YamlValue& root, Config& config) {
   constexpr auto kKeys =
       words("train", "reference", "check", "backend", "device", "seed", "warmup", "steps",
             "deterministic", "tolerance", "probes", "allow", "compile", "grad_attribute");
+  const std::optional<Located> earlier_compile = std::exchange(config.compile, std::nullopt);
+  bool keeps_compile = true;
   for (const auto& [key, value] : root.entries(kKeys)) {
+    // Whoever overrides a config's backend has no use for that backend's arguments.
+    const bool drops_compile =
+        key == "backend" && capture_of(read_backend(value).text) != Capture::Compiled;
+    if (key == "compile" || drops_compile) keeps_compile = false;
     if (key == "train") config.train = read_loop(value);
     if (key == "reference") config.reference = read_loop(value);
     if (key == "check") config.checks = read_checks(value);
@@ -196,6 +203,7 @@ void read(const YamlValue& root, Config& config) {
     if (key == "probes") config.probes = read_list(value, read_rule);
     if (key == "allow") config.allow = read_list(value, read_allowance);
   }
+  if (keeps_compile) config.compile = earlier_compile;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <yaml-cpp/eventhandler.h>
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <set>
@@ -39,6 +40,22 @@ std::string with_line_feeds(std::string text) {
   return text;
 }
 
+// Within brackets, yaml-cpp ends a word at a `?`, as in [fc?], and YAML does not. This character,
+// which YAML forbids, stands for it while the text is parsed.
+constexpr char kQuestionMark = '\x1f';
+
+std::string for_yaml_cpp(std::string text) {
+  if (text.find('\0') != std::string::npos) return text;
+  for (std::size_t at = text.find('?'); at != std::string::npos; at = text.find('?', at + 1)) {
+    const bool marks_key =
+        (at == 0 || std::isspace(static_cast<unsigned char>(text[at - 1])) != 0) &&
+        std::isspace(static_cast<unsigned char>(text[at + 1])) != 0;
+    if (!marks_key) text[at] = kQuestionMark;
+  }
+  // It lets a quote run on to the end of the text, but not past the end of a document.
+  return text + "\n...\n";
+}
+
 // yaml-cpp reads some of these as part of a value, and blames another line for others.
 void refuse_false_spaces(const std::string& text, const std::string& origin) {
   std::istringstream lines(text);
@@ -59,6 +76,22 @@ void refuse_false_spaces(const std::string& text, const std::string& origin) {
                                ": this is a no-break space; YAML needs a plain one"));
     }
   }
+}
+
+// A likely place for the quote that is never closed: the last on a line with an odd number of them.
+YAML::Mark open_quote(const std::string& text) {
+  YAML::Mark mark = YAML::Mark::null_mark();
+  std::istringstream lines(text);
+  int number = 0;
+  for (std::string line; std::getline(lines, line); ++number) {
+    line.resize(std::min({line.size(), line.find(" #"), line.starts_with('#') ? 0 : line.size()}));
+    for (const char quote : {'"', '\''}) {
+      if (std::ranges::count(line, quote) % 2 == 0) continue;
+      mark.line = number;
+      mark.column = static_cast<int>(line.rfind(quote));
+    }
+  }
+  return mark;
 }
 
 // Where content after the first document starts, which YAML::Load would silently drop. Throws for
@@ -106,7 +139,7 @@ YamlValue::YamlValue(const YAML::Node& node, YAML::Mark mark, std::string role,
     : node_(node), mark_(mark), role_(std::move(role)), document_(std::move(document)) {}
 
 YamlValue YamlValue::parse(const std::string& saved, std::string origin, bool positions) {
-  const std::string text = with_line_feeds(saved);
+  const std::string text = for_yaml_cpp(with_line_feeds(saved));
   refuse_false_spaces(text, origin);
   const YamlValue empty({}, {}, "the config",
                         std::make_shared<Document>(Document{std::move(origin), positions}));
@@ -117,13 +150,26 @@ YamlValue YamlValue::parse(const std::string& saved, std::string origin, bool po
     const YAML::Node root = YAML::Load(text);
     return root.IsNull() ? empty : empty.child(root, root.Mark(), empty.role_);
   } catch (const YAML::Exception& error) {
-    empty.child({}, error.mark, "").fail("this is not valid YAML: " + printable(error.msg));
+    if (error.msg == YAML::ErrorMsg::DOC_IN_SCALAR) {
+      empty.child({}, open_quote(text), "").fail("this quote is never closed");
+    }
+    const bool is_alias = error.msg.starts_with(YAML::ErrorMsg::UNKNOWN_ANCHOR) ||
+                          error.msg == YAML::ErrorMsg::ALIAS_NOT_FOUND ||
+                          error.msg == YAML::ErrorMsg::CHAR_IN_ALIAS;
+    empty.child({}, error.mark, "")
+        .fail(concat("this is not valid YAML: ", printable(error.msg),
+                     is_alias ? "; a pattern that starts with * needs quotes" : ""));
   }
 }
 
 YamlValue YamlValue::child(const YAML::Node& node, YAML::Mark mark, std::string role) const {
   if (++document_->visits > kMostValues) {
     fail(concat("with its aliases expanded, the config has over ", kMostValues, " values"));
+  }
+  if (node.IsScalar() && node.Scalar().find(kQuestionMark) != std::string::npos) {
+    std::string text = node.Scalar();
+    std::ranges::replace(text, kQuestionMark, '?');
+    YAML::Node{node} = text;  // It changes the document, which all handles share.
   }
   return {node, mark, std::move(role), document_};
 }

@@ -22,6 +22,7 @@ struct Fields<Failure> {
     field("fix", failure.fix);
     field("source", failure.source);
     field("traceback", failure.traceback);
+    field("is_of_emulation", failure.is_of_emulation);
   }
 };
 
@@ -60,6 +61,7 @@ struct Fields<Update> {
     field("settings", update.settings);
     field("source", update.source);
     field("replayed", update.replayed);
+    field("without_gradient", update.without_gradient);
   }
 };
 
@@ -93,6 +95,11 @@ struct Fields<Facts> {
     field("nodes_after", facts.nodes_after);
     field("failure", facts.failure);
     field("stopped", facts.stopped);
+    field("open_step", facts.open_step);
+    field("has_comm_hook", facts.has_comm_hook);
+    field("models", facts.models);
+    field("changed", facts.changed);
+    field("used_compile_setting", facts.used_compile_setting);
   }
 };
 

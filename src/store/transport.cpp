@@ -31,7 +31,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LogLimits, records, value_bytes, value_replay
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Jitter, number, audit_seed, first_step)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunPlan, role, purpose, last_step, keep, keep_step, limits,
                                    note_layers, tape_captures, tape_from, stage, jitter,
-                                   capturing_steps, without_dropout)
+                                   capturing_steps, without_dropout, writes, probe_losses,
+                                   loss_factor)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Use, argument, position, storage, offset, shape, strides, dtype,
                                    on_host, slot)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Setting, name, text, type)
@@ -44,7 +45,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Event, type, index, step, inside_step, replay
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FreedUse, storage, op, step)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fingerprint, hash, nonfinite_hash, mask_hash, nans, infinities,
                                    masked, norm, unmasked_norm, largest, sketch, mask_sketch)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tape, ops, graphs, freed, events, fingerprints, released)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tape, ops, graphs, freed, unwatched_writes, events, fingerprints,
+                                   released)
 
 namespace {
 

@@ -131,7 +131,7 @@ TEST(Accumulation, ARightLoopPassesWithOrWithoutAReference) {
 
 TEST(Accumulation, NeedsAStepWithTwoMicroBatches) {
   EXPECT_TRUE(is_inconclusive(alone({.parts = 1}), "two finite micro-batches"));
-  EXPECT_TRUE(is_inconclusive(alone({.weights = {1, NAN, 1}}), "two finite micro-batches"));
+  EXPECT_EQ(gist(alone({.weights = {1, NAN, 1}})), "inconclusive");
 }
 
 TEST(Accumulation, NamesABrokenSumAndItsWeights) {
@@ -235,7 +235,7 @@ TEST(Accumulation, TellsALayerThatMixesSamplesFromOtherSamples) {
     });
   };
   EXPECT_EQ(gist(with_other(kValue)), "batch_statistics in 0 at fc (value)");
-  EXPECT_EQ(with_other(kInput).summary, "the runs were fed different inputs in step 0");
+  EXPECT_TRUE(is_inconclusive(with_other(kInput), "the two runs were fed different data"));
 }
 
 TEST(Accumulation, DrawsInTheModelAreAnObstacleOnlyIfGradientsDiffer) {

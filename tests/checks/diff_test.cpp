@@ -67,12 +67,14 @@ TEST_F(Diff, EqualRecordingsPassWithoutAnyCapture) {
   EXPECT_EQ(messages(report.notes), "the recordings differ in seed (1, 2), torch (2.11, 2.12)\n");
 }
 
-TEST_F(Diff, AutoMeansExactUntilTheReferenceHasNoiseRuns) {
+TEST_F(Diff, RoundingIsExcusedOnlyByTheReferencesNoiseRuns) {
   const Recording reference = stored({script()});
   const Recording near = stored({off(2, 1.002F)});
-  const Report exact = diff({}, reference, near);
-  EXPECT_EQ(gist(exact), "wrong_update in 2 at w (state)");
-  EXPECT_TRUE(has(messages(exact.notes), "the reference has no noise runs"));
+  EXPECT_EQ(gist(diff({}, reference, near)), "wrong_update in 2 at w (state)");
+  const Recording nearer = stored({off(2, 1.0001F)});
+  EXPECT_TRUE(is_inconclusive(diff({}, reference, nearer), "the reference has no noise runs"));
+  EXPECT_EQ(gist(diff(config_of("tolerance: exact"), reference, nearer)),
+            "wrong_update in 2 at w (state)");
 
   Trace jittered = script();
   scale_steps(jittered, 1.001F);
@@ -85,15 +87,15 @@ TEST_F(Diff, AutoMeansExactUntilTheReferenceHasNoiseRuns) {
 
 TEST_F(Diff, SaysThatItCannotJudgeSingleElements) {
   const Report report = diff_of(script(), off(2, 1.001F), "tolerance: {rtol: 0.01}");
-  EXPECT_EQ(gist(report), "pass");
-  EXPECT_TRUE(has(gaps(report), "single elements"));
+  EXPECT_TRUE(is_inconclusive(report, "no elements"));
+  EXPECT_EQ(gist(diff_of(script(), off(2, 1.001F), "tolerance: {atol: 0.1}")), "pass");
 }
 
 TEST_F(Diff, ComparesACutOffRecordingAsFarAsItGot) {
   for (const Report& report : {diff_of(off(2, 2), cut_off(2)), diff_of(cut_off(2), off(2, 2))}) {
-    EXPECT_EQ(report.summary, "equal bit for bit in 2 steps");
-    EXPECT_TRUE(has(gaps(report), "steps from 2 on"));
+    EXPECT_TRUE(is_inconclusive(report, "was cut off after step 1"));
   }
+  EXPECT_EQ(gist(diff_of(off(2, 2), cut_off(2), "steps: {to: 2}")), "pass");
   EXPECT_EQ(gist(diff_of(script(), off(1, 2, cut_off(2)))), "wrong_update in 1 at w (state)");
   const Report empty = diff_of(script(), cut_off(0));
   EXPECT_EQ(empty.summary, "a recording ended early");

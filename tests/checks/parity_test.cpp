@@ -24,7 +24,7 @@ TEST(Parity, NamesTheFirstDifferenceByItsPhase) {
       {off(3, kState), "wrong_update in 3 at w (state)"},
       {off(1, kGrad, INFINITY), "nonfinite in 1 at fc (grad)"},
       {in_candidate([](Trace& trace) { scale_steps(trace, 2); }),
-       "wrong_forward in 0 at fc (input)"},
+       "different_inputs in 0 at fc (input)"},
       {in_candidate([](Trace& trace) { drop(trace.steps[1], "w"); }),
        "grad_missing in 1 at w (param_grad)"},
       {in_candidate([](Trace& trace) { stop_in(2, trace); }), "not_capturable in 2"}};
@@ -127,7 +127,7 @@ TEST(Parity, ScriptsWithOtherInputsSaySoBeforeTheirStartState) {
   });
   const Report report = audit_of("", reseeded);
   EXPECT_EQ(report.summary, "the runs were fed different inputs in step 0");
-  EXPECT_EQ(gist(report), "wrong_forward in 0 at fc (input); start_state in 0 at w (state)");
+  EXPECT_EQ(gist(report), "different_inputs in 0 at fc (input); start_state in 0 at w (state)");
 }
 
 TEST(Parity, APatternMustMatchSomethingThatIsWatched) {

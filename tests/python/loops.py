@@ -74,3 +74,8 @@ def assert_bitwise(report):
     report.assert_ok()
     assert report.bitwise, report
     assert report.sensitivity == 0
+
+
+def assert_inconclusive(report, reason):
+    assert report.verdict == "inconclusive", report
+    assert reason in str(report), report

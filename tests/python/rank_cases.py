@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -49,6 +50,27 @@ def sharded(model):
 def tensor_parallel(model):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     return parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+
+
+def compressing(model):
+    wrapper = DistributedDataParallel(model)
+    wrapper.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    return wrapper
+
+
+def drifting(model):
+    wrapper = DistributedDataParallel(model)
+    state = post_localSGD_hook.PostLocalSGDState(
+        None, dist.new_subgroups(1)[0], start_localSGD_iter=1
+    )
+    wrapper.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
+    return wrapper
+
+
+def converted(run, model, x, y):
+    if model.index == 0:
+        model.to(x.device)
+    in_halves(run, model, x, y)
 
 
 def frozen_on_rank_1(run, model, x, y):
@@ -126,6 +148,9 @@ def cases():
         "ddp clipping each": against_whole(partial(in_halves, between=clip)),
         "global mean": ragged_case(local_mean=False),
         "mean of ranks' means": ragged_case(local_mean=True),
+        "compressing hook": (loop(compressing, in_halves), SUMS),
+        "local SGD": (loop(drifting, in_halves), SUMS),
+        "fsdp converted": against_whole(converted, sharded),
         "by hand": (loop(lambda m: m, reduces_by_hand), {}),
         "by hand, forgetful": (loop(lambda m: m, partial(reduces_by_hand, forgets=True)), {}),
         "independent": (loop(lambda m: m), {}),

@@ -266,7 +266,8 @@ def test_under_a_backend(backend, divisor, device):
                     backward(part)
                 optimizer.step()
 
-    settings = {"check": "accumulation", "device": device, "compile": {"backend": "aot_eager"}}
+    settings = {"check": "accumulation", "device": device}
+    settings |= {"compile": {"backend": "aot_eager"}} if backend == "compile" else {}
     report = gradaudit.audit(train, reference=mlp_loop(1), backend=backend, **settings)
     if divisor == 12:
         report.assert_ok()

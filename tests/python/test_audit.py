@@ -247,7 +247,7 @@ def test_an_op_without_a_deterministic_kernel_is_an_error_only_if_asked():
         gradaudit.audit(loop(loss=loss), device="cpu", deterministic=True)
 
 
-def test_a_sparse_gradient_is_listed_as_not_checked():
+def test_a_sparse_gradient_is_read_in_a_replay():
     def train(run):
         table = nn.Embedding(10, 4, sparse=True)
         optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
@@ -265,7 +265,8 @@ def test_a_sparse_gradient_is_listed_as_not_checked():
 
     report = gradaudit.audit(train, device="cpu")
     assert_bitwise(report)
-    assert any("sparse" in gap and "weight" in gap for gap in report.coverage["not_checked"])
+    assert not any("sparse" in gap for gap in report.coverage["not_checked"])
+    assert report.coverage["sites"] == 7
 
 
 def test_reports_are_written_by_suffix(tmp_path):

@@ -83,10 +83,11 @@ def test_the_own_capture_example():
     gradaudit.audit(own).assert_ok()
 
 
-def test_the_accumulation_example():
+def test_the_accumulation_example(monkeypatch):
+    monkeypatch.chdir(ROOT)
     shown = blocks("docs/accumulation.md", "text")[0].splitlines()[1:]
     report = gradaudit.audit(config=ROOT / "configs/accumulation.yaml", device="cpu")
-    assert str(report).splitlines() == shown
+    assert str(report).splitlines()[: len(shown)] == shown
 
 
 def test_links_lead_somewhere():

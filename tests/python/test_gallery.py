@@ -48,8 +48,8 @@ def test_the_twin_passes(cause, bug, device):
     [
         (scheduled_rate, True, []),
         (scheduled_rate, False, ["eager's ops", "the candidate's ops", *VALUES]),
-        (grad_scaled.no_division, True, ["noise run 1", "noise run 2"]),
-        (grad_scaled.no_division, False, []),
+        (grad_scaled.no_division, True, ["reference, again", "noise run 1", "noise run 2"]),
+        (grad_scaled.no_division, False, ["the candidate's ops"]),
     ],
 )
 def test_an_audit_makes_only_the_runs_that_it_needs(bug, is_fixed, further_runs):

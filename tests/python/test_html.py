@@ -140,7 +140,9 @@ def test_a_large_page_is_small_and_shows_a_lone_fault(show):
     sites = [
         (f"model.decoder.layers.{i}.self_attn.q_proj.weight", "final_grad") for i in range(5000)
     ]
-    text = html.render(dataclasses.replace(content, grid=Grid(sites, list(range(100)), cells)))
+    text = html.render(
+        dataclasses.replace(content, grid=Grid(sites, list(range(100)), cells, 5000))
+    )
     assert len(text.encode()) < 10**7
     page = show(text)
     assert page.locator("#sites tbody tr").inner_text().split("\t")[4:7] == [

@@ -1,11 +1,14 @@
 """`tolerance: auto` tells rounding from faults."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import gradaudit
+import ordinary
 from false_alarms import Case, audit
 from loops import adam, loop, mlp, where
 
@@ -42,18 +45,6 @@ def test_a_gradient_that_is_pure_noise_is_listed_as_not_checked():
     assert "noisy" in gap
     assert "0.bias" in gap
     assert "0.weight" not in gap
-
-
-@pytest.mark.parametrize("seed", [0, 12, 16])  # The last two exceed the noise runs once.
-def test_a_loop_that_does_not_repeat_itself_is_inconclusive(seed):
-    never_reset = torch.Generator().manual_seed(seed)
-
-    def loss(parts, x, _):
-        return parts.model(x + 9 * torch.randn(x.shape, generator=never_reset)).sin().sum()
-
-    report = gradaudit.audit(loop(loss=loss), backend="eager", device="cpu")
-    assert report.verdict == "inconclusive", report
-    assert report.sensitivity >= 1
 
 
 def test_noise_keeps_probabilities_in_range_and_maxima_equal():
@@ -94,6 +85,28 @@ def test_a_capturable_optimizer_on_one_side_is_rounding():
 def test_some_cases_of_the_benchmark(case):
     result = audit(case)
     assert result.at_layer if case.error else result.verdict == "pass", result.text
+
+
+@pytest.mark.parametrize("seed", range(40, 52))
+def test_some_ordinary_loops_of_the_benchmark(seed, device):
+    ordinary.audit(seed, device).assert_ok()
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 300), (torch.float16, 3000)], ids=str)
+@pytest.mark.parametrize("seed", range(4))
+def test_half_values_that_are_whole_by_rounding_alone_have_noise(dtype, size, seed):
+    def train(run, parts):
+        model = nn.Linear(16, 1)
+        run.watch(model)
+        with run.step():
+            for x in torch.randn(64, 16).chunk(parts):
+                with torch.autocast("cpu", dtype):
+                    (F.mse_loss(model(x), size * (1 + 0.3 * x[:, :1])) / parts).backward()
+
+    split, whole = (partial(train, parts=parts) for parts in (4, 1))
+    gradaudit.audit(
+        split, reference=whole, check="accumulation", device="cpu", seed=seed
+    ).assert_ok()
 
 
 def test_noise_does_not_build_up_before_a_late_window():

@@ -113,8 +113,8 @@ def test_mistakes_get_clear_errors():
             probe.grad(x, "x")
         with pytest.raises(gradaudit.ConfigError, match="not a leaf"):
             probe.accumulated_grad(x.clone().requires_grad_() * 2, "x")
-        with pytest.raises(ValueError, match="sparse"):
-            probe(x.to_sparse(), "x")
+        with pytest.raises(ValueError, match="oneDNN"):
+            probe(x.to_mkldnn(), "x")
         probe(x, "x")
         with pytest.raises(RuntimeError, match="no values were kept"):
             probe.read()[0].tensor()

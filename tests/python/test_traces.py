@@ -93,7 +93,7 @@ def test_a_trace_holds_the_scripts_own_numbers_in_plain_safetensors(plain):
 def test_other_inputs_are_said_first(plain, tmp_path, diff):
     report = diff(plain, record(tmp_path / "other", "--seed", 1))
     assert report["summary"] == "the runs were fed different inputs in step 0"
-    assert causes(report) == [("wrong_forward", 0), ("start_state", 0)]
+    assert causes(report) == [("different_inputs", 0), ("start_state", 0)]
 
 
 def test_an_optimizers_setting_is_named(plain, tmp_path, diff):
@@ -107,8 +107,8 @@ def test_rounding_passes_only_with_noise_runs(plain, tmp_path, diff):
     noisy = record(tmp_path / "noisy", noise=True)
     parts = record(tmp_path / "parts", "--micro-batches", 4)
     exact = diff(plain, parts, "check: accumulation")
-    assert exact["verdict"] == "fail"
-    assert "--noise" in exact["notes"][0]["message"]
+    assert exact["verdict"] == "inconclusive"
+    assert "--noise" in exact["obstacles"][0]["fix"]
     allowing = diff(noisy, parts, "check: accumulation")
     assert allowing["verdict"] == "pass"
     assert 0 < allowing["sensitivity"] < 1e-4
@@ -116,7 +116,8 @@ def test_rounding_passes_only_with_noise_runs(plain, tmp_path, diff):
         ("wrong_update", 4)
     ]
     close = diff(plain, parts, "{check: accumulation, tolerance: {rtol: 1e-4}}")
-    assert "traces hold no values" in close["coverage"]["not_checked"][-1]
+    assert "no elements" in close["obstacles"][0]["message"]
+    assert diff(plain, parts, "{check: accumulation, tolerance: {atol: 1e-4}}")["verdict"] == "pass"
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,7 @@ def test_rounding_passes_only_with_noise_runs(plain, tmp_path, diff):
     [
         ("    optimizer.zero_grad()\n", "", "", ("grad_not_zeroed", 1)),
         (" / count)", ")", "check: accumulation", ("grad_scaled", 0)),
-        ("(16, 8))", "(16, 8) + (index > 2))", "", ("wrong_forward", 3)),
+        ("(16, 8))", "(16, 8) + (index > 2))", "", ("different_inputs", 3)),
         ("nn.GELU()", "nn.Threshold(0, torch.nan)", "", ("nonfinite", 0)),
         (
             "graph = None",
@@ -190,7 +191,7 @@ def test_a_killed_recording_opens(seed, plain, tmp_path, diff):
     assert not trace.complete
     assert len(trace.steps) == len(list(path.glob("rank0/run/step*")))
     assert diff(plain, path, "steps: {to: 6}")["verdict"] == (
-        "pass" if trace.steps else "inconclusive"
+        "pass" if len(trace.steps) >= 6 else "inconclusive"
     )
 
 

@@ -4,7 +4,12 @@ import copy
 import gc
 import inspect
 import io
+import os
+import pickle
 import random
+import subprocess
+import sys
+import threading
 import weakref
 from functools import partial
 
@@ -12,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradaudit
@@ -96,6 +102,119 @@ def test_copies_are_not_watched_and_compute_with_their_own_weights():
             assert torch.equal(twin(x)[0], twin.fc2.bias)
 
     assert_bitwise(gradaudit.audit(loop(setup=setup, before_step=use_copies), device="cpu"))
+
+
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 4)
+        self.temperature = 1.0
+
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias) / self.temperature
+
+
+@pytest.mark.parametrize(
+    "make_twin",
+    [
+        copy.copy,
+        lambda module: pickle.loads(pickle.dumps(module)),
+        lambda module: module._replicate_for_data_parallel(),
+        pytest.param(
+            lambda module: torch.jit.script(module),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
+        ),
+    ],
+    ids=["copy", "pickle", "replica", "script"],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_twin_of_a_watched_module_computes_with_its_own_attributes(make_twin):
+    def setup(parts):
+        twin = make_twin(parts.model)
+        assert type(twin) is not Tempered or "forward" not in vars(twin)
+        twin.weight, twin.bias, twin.temperature = parts.model.weight, parts.model.bias, 4.0
+        x = torch.ones(8)
+        assert torch.equal(4 * twin(x), parts.model(x))
+
+    report = gradaudit.audit(loop(Tempered, setup=setup), device="cpu")
+    assert_bitwise(report)
+    assert report.coverage["one_sided"] == []
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [lambda model: model.load_state_dict(model.state_dict()), lambda model: model.double().float()],
+)
+def test_watched_parameters_may_be_swapped_and_keep_their_probes(convert, device, monkeypatch):
+    tensors = gradaudit.audit(loop(), device=device).coverage["tensors"]
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    train = loop(before_step=lambda parts: parts.index == 0 and convert(parts.model))
+    report = gradaudit.audit(train, device=device)
+    assert_bitwise(report)
+    assert report.coverage["tensors"] == tensors
+
+
+def test_an_optimizer_that_only_wraps_another_may_be_watched():
+    class Wrapper(torch.optim.Optimizer):
+        """As Accelerate's, it never calls the constructor of its base."""
+
+        def __init__(self, parameters):
+            inner = sgd(parameters)
+            self.state, self.param_groups = inner.state, inner.param_groups
+            self.step, self.zero_grad = inner.step, inner.zero_grad
+
+    report = gradaudit.audit(loop(optimizer=Wrapper), device="cpu")
+    assert_bitwise(report)
+    assert report.coverage["sites"] == gradaudit.audit(loop(), device="cpu").coverage["sites"]
+
+
+@pytest.mark.cuda
+def test_a_capture_under_the_sync_debug_mode():
+    def train(run):
+        model, data = mlp().cuda(), torch.randn(5, 3, 8).cuda()
+        run.watch(model)
+        step = run.capture(lambda x: model(x).square().mean().backward())
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for x in data:
+                with run.step():
+                    step(x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    assert_bitwise(gradaudit.audit(train))
+
+
+@pytest.mark.cuda
+def test_a_capture_while_another_thread_pins_memory():
+    def loss(parts, x, _):
+        size = 1 << 20  # All are kept, so none comes from the cache.
+        thread = threading.Thread(
+            target=lambda: pinned.append(torch.empty(size, dtype=torch.uint8).pin_memory())
+        )
+        thread.start()
+        thread.join()
+        return parts.model(x).square().mean()
+
+    pinned = []
+    assert_bitwise(gradaudit.audit(loop(loss=loss)))
+    assert len(pinned) == 6 + 3 + 3
+
+
+@pytest.mark.cuda
+def test_a_capture_with_the_allocator_of_cuda_itself():
+    code = """if True:
+        import gradaudit, loops, freed_tensor
+        loops.assert_bitwise(gradaudit.audit(loops.loop()))
+        for loop in vars(freed_tensor).values():
+            if isinstance(loop, freed_tensor.bug) and not loop.needs_gpu:
+                assert gradaudit.audit(loop).findings[0].cause == "freed_tensor"
+    """
+    environment = {
+        **os.environ,
+        "PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    subprocess.run([sys.executable, "-c", code], check=True, env=environment)
 
 
 def test_a_forward_that_the_instance_has_of_its_own_is_used_and_put_back():

@@ -81,6 +81,35 @@ TEST(Config, CheckIsOneWordOrAList) {
             (std::set{Check::Parity, Check::Accumulation}));
 }
 
+TEST(Config, AGlobInBracketsMayHaveAQuestionMark) {
+  const Config config = parse("probes: {match: [fc?, ?.bias, 'a?']}  # why?");
+  EXPECT_EQ(config.probes.at(0).globs.at(0).text, "fc?");
+  EXPECT_EQ(config.probes.at(0).globs.at(1).text, "?.bias");
+  EXPECT_EQ(config.probes.at(0).globs.at(2).text, "a?");
+}
+
+TEST(Config, AQuoteThatIsNeverClosedSwallowsNothing) {
+  for (const std::string quote : {"'", "\""}) {
+    EXPECT_THAT(error_of([&] { parse("# it's\ndevice: " + quote + "cpu\nseed: 1\n"); }),
+                HasSubstr(":2:9: this quote is never closed"));
+  }
+}
+
+TEST(Config, APatternThatYamlTakesForAnAliasGetsAHint) {
+  for (const std::string pattern : {"*.weight", "*", "[*.bias]"}) {
+    EXPECT_THAT(error_of([&] { parse("probes:\n  - match: " + pattern + "\n"); }),
+                HasSubstr("starts with * needs quotes"));
+  }
+}
+
+TEST(Config, ALaterBackendThatCompilesNothingDropsTheCompileSetting) {
+  for (const std::string backend : {"replay", "reduce-overhead"}) {
+    Config config = parse("{backend: compile, compile: {fullgraph: true}}");
+    read_settings("backend: " + backend, "option", config);
+    EXPECT_EQ(config.compile.has_value(), backend != "replay");
+  }
+}
+
 TEST(Config, TheLastMatchingRuleWins) {
   const Config config = parse(R"(
 probes:

@@ -54,18 +54,23 @@ TEST(Store, EveryFieldOfAPlanSurvivesItsJourney) {
                      .note_layers = true,
                      .tape_captures = true,
                      .tape_from = 0,
+                     .writes = {"aten.add_ at a.py:1"},
+                     .probe_losses = true,
                      .stage = Stage::None,
                      .jitter = Jitter{6, ~0ULL, 7},
                      .capturing_steps = std::set<int>{},
-                     .without_dropout = true};
+                     .without_dropout = true,
+                     .loss_factor = 0.5};
   // A new field stops this from compiling.
   const auto fields = [](const RunPlan& plan) {
     const auto& [role, purpose, last_step, keep, keep_step, limits, note_layers, tape_captures,
-                 tape_from, stage, jitter, capturing_steps, without_dropout] = plan;
+                 tape_from, writes, probe_losses, stage, jitter, capturing_steps, without_dropout,
+                 loss_factor] = plan;
     const auto [number, seed, first_step] = jitter.value_or(Jitter{-1});
     return std::tuple(role, purpose, last_step, keep, keep_step, limits.records, limits.value_bytes,
                       limits.value_replays, note_layers, tape_captures, tape_from, stage, number,
-                      seed, first_step, capturing_steps, without_dropout);
+                      seed, first_step, capturing_steps, without_dropout, writes, probe_losses,
+                      loss_factor);
   };
   for (const RunPlan& plan : {sent, RunPlan{}}) {
     EXPECT_TRUE(fields(unpack_plan(pack(plan))) == fields(plan)) << plan.purpose;

@@ -1,6 +1,7 @@
 """`gradaudit.audit`."""
 
 import inspect
+import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gradaudit._audit.subject import name_subject
 from gradaudit._errors import ConfigError
 from gradaudit._files import write_text
 from gradaudit._native import core
@@ -19,7 +21,7 @@ from gradaudit._run.open_run import OpenRun
 from gradaudit._run.run import Run
 from gradaudit._run.steps import StepListener
 from gradaudit._runners.choice import answer
-from gradaudit._runners.process_wide import with_determinism
+from gradaudit._runners.determinism import with_determinism
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
 from gradaudit._runners.ranks.lockstep import audit_together
 from gradaudit._runners.scripts.script import Script
@@ -67,6 +69,7 @@ def run_audit(
         raise ConfigError("another audit is running in this process; audits cannot overlap")
     with ExitStack() as stack:
         stack.callback(_one_at_a_time.release)
+        stack.callback(os.chdir, Path.cwd())  # Importing a loop may change it.
         setup, loops = prepare(config, settings, stack)
         for loop in loops:
             if not isinstance(loop, Script):
@@ -100,12 +103,12 @@ def _audit(
         progress(plan.purpose, None)
         return answer(setup, loops, plan, on_open, exchange)
 
-    audit_with = partial(
-        core.audit,
-        setup.config,
-        has_other_reference=loops.reference != loops.train,
-        is_script=isinstance(loops.train, Script),
-    )
+    def audit_with(runner: Callable[[core.RunPlan], core.Trace]) -> core.Report:
+        is_script = isinstance(loops.train, Script)
+        result = core.audit(setup.config, runner, loops.reference != loops.train, is_script)
+        name_subject(result, setup.config, loops)
+        return result
+
     if exchange is None:
         report = Report(audit_with(run))
     else:

@@ -14,7 +14,7 @@ import torch
 
 from gradaudit._errors import RemoteError
 from gradaudit._native import core
-from gradaudit._runners.process_wide import with_determinism
+from gradaudit._runners.determinism import with_determinism
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
 from gradaudit._runners.ranks.lockstep import run_together
 from gradaudit._runners.scripts.process import run_in_process

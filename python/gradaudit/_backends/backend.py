@@ -12,6 +12,8 @@ from gradaudit._torch.graphs import Graphs
 class Backend:
     """One instance serves one run."""
 
+    used_compile_setting = False
+
     def __init__(self, config: core.Config, device: torch.device, graphs: Graphs) -> None:
         self.config = config
         self.device = device

@@ -15,6 +15,7 @@ class CompileBackend(Backend):
 
     def capture(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
         setting = self.config.compile
+        self.used_compile_setting = True
         arguments = json.loads(setting.text) if setting else {}
         if self.mode and arguments.get("options"):
             # torch.compile takes a mode or options, and this mode stands for one option.

@@ -31,7 +31,8 @@ class CudaGraphBackend(GraphBackend):
 
     def record(self, call: Callable[[], Any]) -> tuple[Graph, Any]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._stream):
+        # Another thread may use CUDA meanwhile, as a DataLoader's does to pin memory.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
             result = call()
         graph.replay()
         return graph, result

@@ -40,6 +40,20 @@ class SyncCheck:
                 FIXED_SHAPES,
             )
 
+    def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Of one that reads its step count on the host unless it is capturable."""
+        name, groups = type(optimizer).__name__, optimizer.param_groups
+        if self._device.type == "cuda" and not all(group["capturable"] for group in groups):
+            raise NotCapturableError(
+                f"{name} has capturable=False, so a graph cannot hold its update", ON_DEVICE
+            )
+        if self._device.type == "cpu" and not all(group.get("fused") for group in groups):
+            raise NotCapturableError(
+                f"on a CPU, {name} reads its step count with .item(), which no replay can repeat",
+                "give it fused=True, or audit on a GPU with capturable=True",
+                is_of_emulation=True,
+            )
+
     def is_on_device(self, tensor: torch.Tensor) -> bool:
         return tensor.device.type == self._device.type
 
@@ -93,6 +107,7 @@ def refusing(device: torch.device) -> Iterator[SyncCheck]:
             syncs.lenient = False
 
     with ExitStack() as stack:
+        stack.enter_context(internals.before_health_checks(syncs.check_optimizer))
         for name in ("tolist", "numpy", "__repr__"):
             stack.enter_context(patched(torch.Tensor, name, refused(name)))
         stack.enter_context(patched(torch.nn.functional, "one_hot", unchecked_one_hot))

@@ -1,7 +1,10 @@
 """The options and the output that all commands with a report share."""
 
 import argparse
+import os
+import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,19 +43,31 @@ def check(arguments: argparse.Namespace) -> None:
 
 
 def deliver(report: "Report", arguments: argparse.Namespace) -> None:
-    """A file that cannot be written does not cost the others."""
-    from gradaudit._report import terminal
-
-    terminal.show(report._content)
-    targets: list[tuple[Path, Callable[[Path], None]]] = []
-    targets += [(path, report.write) for path in arguments.report]
-    if arguments.tensorboard:
-        targets.append((arguments.tensorboard, report.write_tensorboard))
+    """One place that cannot be written does not cost the others."""
+    targets: list[tuple[str, Callable[[], None]]] = []
+    targets += [(str(path), partial(report.write, path)) for path in arguments.report]
+    if folder := arguments.tensorboard:
+        targets.append((str(folder), partial(report.write_tensorboard, folder)))
+    targets.append(("standard output", partial(_show, report)))
     problems = []
-    for path, write in targets:
+    for place, write in targets:
         try:
-            write(path)
+            write()
         except OSError as error:
-            problems.append(f"{path}: cannot write the report: {error.strerror}")
+            problems.append(f"{place}: cannot write the report: {error.strerror}")
     if problems:
         raise ConfigError("\n".join(problems))
+
+
+def _show(report: "Report") -> None:
+    from gradaudit._report import terminal
+
+    if sys.stdout is None or sys.stdout.closed:
+        return
+    try:
+        terminal.show(report._content)
+    except OSError as error:
+        # Python would try the rest again as it exits, and then change the exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # Its reader has seen enough.
+            raise

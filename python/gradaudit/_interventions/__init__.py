@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from gradaudit._interventions.capture_path import on_capture_path
 from gradaudit._interventions.dropout import without_dropout
+from gradaudit._interventions.losses import with_losses_probed, with_losses_scaled
 from gradaudit._interventions.noise import jittered
 from gradaudit._interventions.stages import up_to_stage
 from gradaudit._native import core
@@ -25,4 +26,8 @@ def intervening(run: OpenRun, plan: core.RunPlan) -> Iterator[None]:
             stack.enter_context(on_capture_path(run, plan.capturing_steps))
         if plan.without_dropout:
             stack.enter_context(without_dropout(run))
+        if plan.probe_losses:
+            stack.enter_context(with_losses_probed(run))
+        if plan.loss_factor != 1:
+            stack.enter_context(with_losses_scaled(plan.loss_factor))
         yield

@@ -26,6 +26,9 @@ class LeafHooks:
         if (name, kind) not in hooks:
             hooks[name, kind] = core.LeafHook(leaf, name, kind, self._recorder)
 
+    def detach(self, leaf: torch.Tensor) -> None:
+        self._hooks.pop(leaf, {}).clear()
+
     def remove(self) -> None:
         for hooks in self._hooks.values():
             hooks.clear()

@@ -29,6 +29,7 @@ class Grid(NamedTuple):
     sites: list[tuple[str, str]]  # Printable names and kinds, in the order of execution.
     steps: list[int | None]  # None for the state before the first.
     cells: NDArray[np.void]  # Sites by steps, with the fields of a Cell in checks/report/grid.h.
+    probed_sites: int  # The sites after these are those of the run without probes.
 
 
 class CodeLine(NamedTuple):

@@ -7,15 +7,15 @@ from gradaudit._errors import ConfigError
 from gradaudit._report import html, junit
 from gradaudit._report.content import Content
 
-_RENDERERS: dict[str, Callable[[Content], str]] = {
-    ".html": html.render,
-    ".json": lambda content: content.json,
-    ".txt": lambda content: content.text,
+_RENDERERS: dict[str, Callable[[Content, Path], str]] = {
+    ".html": lambda content, _: html.render(content),
+    ".json": lambda content, _: content.json,
+    ".txt": lambda content, _: content.text,
     ".xml": junit.render,
 }
 
 
-def renderer_for(path: Path) -> Callable[[Content], str]:
+def renderer_for(path: Path) -> Callable[[Content, Path], str]:
     if path.suffix.lower() not in _RENDERERS:
         raise ConfigError(f"{path}: a report's name must end in one of {', '.join(_RENDERERS)}")
     if path.is_dir():

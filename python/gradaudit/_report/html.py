@@ -66,7 +66,11 @@ def _packed(grid: Grid) -> dict[str, Any]:
         "limit": _logarithms(grid.cells["limit"]),
     }
     packed = {name: base64.b64encode(array.tobytes()).decode() for name, array in arrays.items()}
-    return {"sites": grid.sites, "steps": grid.steps, **packed}
+    sites = [
+        (name, kind if row < grid.probed_sites else f"{kind}, without probes")
+        for row, (name, kind) in enumerate(grid.sites)
+    ]
+    return {"sites": sites, "steps": grid.steps, **packed}
 
 
 def _logarithms(values: NDArray[Any]) -> NDArray[np.uint16]:
@@ -77,11 +81,13 @@ def _logarithms(values: NDArray[Any]) -> NDArray[np.uint16]:
 
 
 def _first_cell(content: Content, finding: dict[str, Any]) -> tuple[int, int] | None:
-    sites, steps, _ = content.grid
+    sites, steps, cells, _ = content.grid
     step = None if finding.get("cause") == "start_state" else finding.get("step", -1)
     if content.first_site is None or content.first_site not in sites or step not in steps:
         return None
-    return sites.index(content.first_site), steps.index(step)
+    column = steps.index(step)
+    rows = [row for row, site in enumerate(sites) if site == content.first_site]
+    return max(rows, key=lambda row: cells["standing"][row, column]), column
 
 
 def _shades(rows: list[list[float | str]]) -> list[list[tuple[float, float]]]:

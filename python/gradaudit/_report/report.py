@@ -70,7 +70,7 @@ class Report:
     def write(self, path: str | os.PathLike[str]) -> None:
         """Writes `.json`, `.html`, `.xml` (JUnit) or `.txt`. A failure leaves an old file whole."""
         target = Path(path)
-        write_text(target, renderer_for(target)(self._content))
+        write_text(target, renderer_for(target)(self._content, target))
 
     def write_tensorboard(self, folder: str | os.PathLike[str]) -> None:
         """Adds an event file with each step's statistics. It needs `gradaudit[tensorboard]`."""

@@ -27,7 +27,15 @@ def write_events(content: Content, folder: Path) -> None:
 
 
 def _scalars(content: Content) -> Iterator[tuple[str, float, int]]:
-    sites, steps, cells = content.grid
+    sites, steps, cells, probed = content.grid
+    yield from _of_one_run("", content, sites[:probed], steps, cells[:probed])
+    if sites[probed:]:
+        yield from _of_one_run("without_probes.", content, sites[probed:], steps, cells[probed:])
+
+
+def _of_one_run(
+    prefix: str, content: Content, sites: list[tuple[str, str]], steps: list[int | None], cells: Any
+) -> Iterator[tuple[str, float, int]]:
     kinds = np.array([kind for _, kind in sites], dtype=str)
     rows_of = {kind: kinds == kind for kind in dict.fromkeys(kind for _, kind in sites)}
     detailed = [i for i, s in enumerate(sites) if s[1] == "final_grad" or s == content.first_site]
@@ -36,12 +44,12 @@ def _scalars(content: Content) -> Iterator[tuple[str, float, int]]:
             continue
         seen = column["standing"] != Standing.UNSEEN
         checked = seen & (column["standing"] != Standing.NOISY)
-        yield "sites/compared", int(seen.sum()), step
-        yield "sites/differing", int((column["standing"] == Standing.DIFFERS).sum()), step
+        yield f"{prefix}sites/compared", int(seen.sum()), step
+        yield f"{prefix}sites/differing", int((column["standing"] == Standing.DIFFERS).sum()), step
         for kind, rows in rows_of.items():
             if (errors := column["error"][rows & checked]).size:
-                yield f"largest_error/{kind}", float(errors.max()), step
+                yield f"{prefix}largest_error/{kind}", float(errors.max()), step
         for row in filter(seen.__getitem__, detailed):
             name, kind = sites[row]
             for field in ("error", "limit", "reference_norm", "candidate_norm"):
-                yield f"{kind}.{field}/{name}", float(column[field][row]), step
+                yield f"{prefix}{kind}.{field}/{name}", float(column[field][row]), step

@@ -12,10 +12,17 @@ from rich.text import Text
 from gradaudit._report.content import Content
 
 _VERDICT_COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
-_STYLES = {"first": "bold", "because": "bold", "fix": "green", "note": "dim", "unseen": "dim"}
+_STYLES = {
+    "first": "bold",
+    "because": "bold",
+    "fix": "green",
+    "note": "dim",
+    "unseen": "dim",
+    "changed": "dim",
+}
 
 # These give way when the screen is too small. A traceback's lines have no label.
-_MINOR = ("", "nodes", "note", "unseen", "within")
+_MINOR = ("", "audited", "changed", "nodes", "note", "unseen", "within")
 
 
 def show(content: Content) -> None:

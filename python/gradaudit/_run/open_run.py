@@ -13,10 +13,14 @@ from gradaudit._run.compiled import CompiledCode
 from gradaudit._run.replicas import Replicas
 from gradaudit._run.steps import StepListener, Steps
 from gradaudit._run.taping.recorder import TapeRecorder
+from gradaudit._run.taping.writes import WriteProbes
+from gradaudit._run.update_notes import UpdateNotes
 from gradaudit._run.watching.layers import Layers
 from gradaudit._run.watching.sites import Kind, Sites
 from gradaudit._run.watching.watcher import Watcher
+from gradaudit._torch import compiler
 from gradaudit._torch.graphs import GraphListener, Graphs
+from gradaudit._torch.settings import wait_for_gpus
 from gradaudit._torch.updates import Updates
 
 
@@ -44,20 +48,28 @@ class OpenRun(GraphListener):
         self.step_listeners: list[StepListener] = []
         self.facts = core.Facts()
         self.facts.backend, self.facts.device = backend, str(device)
+        self.changed: set[str] = set()  # How this run is not the user's program, in words.
         self.aten_graphs: dict[torch.fx.GraphModule, str] = {}  # With "forward" or "backward".
         self.backend = (Backend if self.is_reference else BACKENDS[backend])(config, device, graphs)
 
         self._compiled = CompiledCode(lambda: steps.is_compared or graphs.capturing)
+        self._draws_as_eager = compiler.draws_as_eager()  # By the user's own setting.
         self._replicas = Replicas()
         self._tracer = core.Tracer(config, plan)
         layers = Layers(steps, graphs) if plan.note_layers else None
         self.sites = Sites(self._tracer, layers, bare=self.is_bare)
         self.watcher = Watcher(self.sites, config)
-        self._tape = None
+        self.update_notes = UpdateNotes(self.watcher.final_gradients.without_gradient)
+        self._tape = self._writes = None
         if plan.tape_captures:
-            self._tape = TapeRecorder(plan, device, graphs, self.watcher, steps, self._compiled)
-        graphs.listeners += filter(None, [self, steps, self._tape])
-        self.updates.listeners.append(self.watcher.final_gradients)
+            self._tape = TapeRecorder(
+                plan, device, graphs, self.sites, self.watcher, steps, self._compiled
+            )
+        if plan.writes:
+            self._writes = WriteProbes(plan.writes, graphs, self.sites, self.watcher)
+            self.step_listeners.append(self._writes)
+        graphs.listeners += filter(None, [self, steps, self.update_notes, self._tape, self._writes])
+        self.updates.listeners += [self.watcher.final_gradients, self.update_notes]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -65,6 +77,9 @@ class OpenRun(GraphListener):
         with ExitStack() as stack:
             if self._tape:
                 stack.enter_context(self._tape.running())
+            if self._writes:
+                stack.enter_context(self._writes.running())
+            stack.enter_context(self.watcher.watching())
             stack.enter_context(self.graphs.watching(self.device))
             stack.enter_context(self.updates.watching())
             stack.enter_context(self._compiled.watching())
@@ -85,11 +100,11 @@ class OpenRun(GraphListener):
         name = getattr(function, "__name__", type(function).__name__)
         if isinstance(function, torch.nn.Module):
             module = function
-            call = self._under_backend(module, self.watcher.name_of_module(module) or name)
+            call = self._under_backend(module, self.watcher.members.name_of(module) or name)
 
             def report(result: Any) -> None:
                 # With probes, the module's own forward has shown it.
-                if self.is_bare and (watched := self.watcher.name_of_module(module)):
+                if self.is_bare and (watched := self.watcher.members.name_of(module)):
                     self._observe_result(result, watched)
 
             return module if call is module else captured.reporting(module, call, report)
@@ -109,13 +124,14 @@ class OpenRun(GraphListener):
         for listener in self.step_listeners:
             listener.step_begins(step)
         self.watcher.refresh(with_unnamed=True)
-        _wait_for_gpu()
+        wait_for_gpus()
+        self.update_notes.take()
         self._tracer.begin_step(step if self.steps.is_compared else None)
         if step == self._config.first_step:
-            self.watcher.observe_state(_wait_for_gpu, with_grads=False)
+            self.watcher.observe_state(wait_for_gpus, with_grads=False)
             self._tracer.end_start()
 
-    def end_step(self, update: core.Update | None = None) -> None:
+    def end_step(self) -> None:
         self._require_running()
         if self.steps.current is None:
             raise ConfigError("run.end_step() was called outside a step")
@@ -123,11 +139,11 @@ class OpenRun(GraphListener):
             listener.step_ends()
         self._tracer.catch_up()
         if self.steps.is_compared or self._plan.tape_from is not None:
-            self.watcher.observe_state(_wait_for_gpu, with_grads=True)
+            self.watcher.observe_state(wait_for_gpus, with_grads=True)
         else:
-            _wait_for_gpu()
+            wait_for_gpus()
         if self.steps.is_compared:
-            self._tracer.end_step(update)
+            self._tracer.end_step(self.update_notes.take())
             for listener in self.step_listeners:
                 listener.step_recorded()
             if not (self.is_reference or self.watcher.gradients.found):
@@ -147,7 +163,7 @@ class OpenRun(GraphListener):
         self.sites.close()
         self.graphs.listeners.clear()
         self.step_listeners.clear()
-        tape, self._tape = self._tape, None
+        tape, self._tape, self._writes = self._tape, None, None
         return self._tracer.close(self._gather_facts(), tape.finish() if tape else None)
 
     def _under_backend(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -158,6 +174,9 @@ class OpenRun(GraphListener):
         facts.asked_role = self.asked_role
         facts.captures = self.has_captured
         facts.replicas = self._replicas.leaders(watcher.parameters())
+        facts.has_comm_hook = self._replicas.has_comm_hook
+        facts.used_compile_setting = self.backend.used_compile_setting
+        facts.models = watcher.members.by_root()
         facts.hides_micro_batches = watcher.shards.hides_micro_batches
         facts.watched = bool(self.sites.probed_names) or not watcher.is_empty
         facts.names = watcher.names | self.sites.probed_names
@@ -168,6 +187,10 @@ class OpenRun(GraphListener):
         facts.functions = self.steps.functions
         facts.asked_if_capturing = self.graphs.asked_if_capturing
         facts.compilation = self._compiled.facts()
+        changes_draws = self._compiled.exists and not self._draws_as_eager
+        facts.changed = self.changed | (
+            {"compiled code draws eager's random numbers"} if changes_draws else set()
+        )
         if layers := self.sites.layers:
             facts.batch_norms = layers.batch_norms
             facts.dropouts = sorted(layers.dropout_rates)
@@ -175,6 +198,8 @@ class OpenRun(GraphListener):
         facts.limits = self.backend.limits() if self.has_captured else []
         if facts.hides_micro_batches:
             facts.limits = [*facts.limits, "the sums of micro-batches that FSDP did not reduce"]
+        if self._replicas.may_drift:
+            facts.limits = [*facts.limits, "whether ranks agree, since local SGD lets them drift"]
         return facts
 
     def _observe_result(self, result: Any, name: str) -> None:
@@ -190,8 +215,3 @@ def _claim(name: str, taken: set[str]) -> str:
     distinct = f"{name}#{len(taken) + 1}" if name in taken else name
     taken.add(distinct)
     return distinct
-
-
-def _wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()

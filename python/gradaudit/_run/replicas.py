@@ -16,6 +16,8 @@ from gradaudit._torch.patching import patched
 class Replicas:
     def __init__(self) -> None:
         self._leaders: Any = WeakIdKeyDictionary()
+        self.has_comm_hook = False
+        self.may_drift = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -30,7 +32,24 @@ class Replicas:
                     self._leaders[parameter] = leader
 
         noting.__wrapped__ = construct  # type: ignore[attr-defined]
-        with patched(DistributedDataParallel, "__init__", noting):
+        register = DistributedDataParallel.register_comm_hook
+
+        def registering(wrapper: Any, state: Any, hook: Any) -> None:
+            from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import (
+                PostLocalSGDState,
+            )
+
+            register(wrapper, state, hook)
+            self.has_comm_hook = True
+            if isinstance(state, PostLocalSGDState):  # Its replicas drift apart on purpose.
+                self.may_drift = True
+                for parameter in wrapper.module.parameters():
+                    self._leaders.pop(parameter, None)
+
+        with (
+            patched(DistributedDataParallel, "__init__", noting),
+            patched(DistributedDataParallel, "register_comm_hook", registering),
+        ):
             yield
 
     def leaders(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> dict[str, int]:

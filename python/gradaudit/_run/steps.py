@@ -39,6 +39,11 @@ class Steps(GraphListener):
         """The current step, or between steps, the next."""
         return self._begun if self.current is None else self.current
 
+    def unfinished(self) -> int | None:
+        """The latest step, if it is one to compare, and has begun and not ended."""
+        step = self.abandoned if self.current is None else self.current
+        return step if step is not None and step >= self._first else None
+
     def begin(self) -> int:
         if self.current is not None:
             raise ConfigError(f"step {self.current} has not ended, and steps cannot be nested")

@@ -40,6 +40,7 @@ def describe_failure(
         fix=fix,
         source=source.user_line(reversed(frames)),
         traceback=source.encodable(source.user_traceback(error)),
+        is_of_emulation=isinstance(error, NotCapturableError) and error.is_of_emulation,
     )
 
 

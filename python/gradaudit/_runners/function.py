@@ -45,6 +45,7 @@ class FunctionRunner(LocalRunner, StepListener):
         self._on_open(run)
         run.step_listeners.append(self)
         self._loop(Run(run))
+        run.facts.open_step = run.steps.unfinished()
 
     def step_begins(self, step: int) -> None:
         if step == 0:  # What a warm-up drew must not count.

@@ -3,6 +3,7 @@ compiler's reset."""
 
 import gc
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -31,6 +32,9 @@ class LocalRunner(ABC):
         """For a loop that ran as written: whether its error is the user's own, and no failure that
         a capture could be to blame for."""
 
+    def around_run(self, run: OpenRun) -> AbstractContextManager[None]:
+        return process_wide.lazy_modules_apart(run, self.setup.config.seed)
+
     def answer(self, plan: core.RunPlan) -> core.Trace:
         setup = self.setup
         run = OpenRun(setup.config, plan, setup.device, setup.backend)
@@ -47,7 +51,8 @@ class LocalRunner(ABC):
     def _attempt(self, run: OpenRun, plan: core.RunPlan) -> None:
         try:
             with (
-                process_wide.for_one_run(self.setup, is_script=self.is_script),
+                process_wide.for_one_run(self.setup, run),
+                self.around_run(run),
                 compiler.settings_for_audit(probed=not run.is_bare),
                 intervening(run, plan),
                 run.watching(),

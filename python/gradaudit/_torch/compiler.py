@@ -6,7 +6,7 @@ Dynamo takes seconds to import, so each function imports it.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule
@@ -41,6 +41,52 @@ def settings_for_audit(*, probed: bool) -> Iterator[None]:
             )
             stack.enter_context(_device_of_probes())
         yield
+
+
+def draws_as_eager() -> bool:
+    """Whether Inductor is set to keep eager's random numbers."""
+    import torch._inductor.config
+
+    return bool(torch._inductor.config.fallback_random)
+
+
+def determinism_restored() -> AbstractContextManager[Any]:
+    """Inductor has a setting of its own, which `torch.use_deterministic_algorithms` overwrites."""
+    import torch._inductor.config
+
+    config: Any = torch._inductor.config
+    return cast(AbstractContextManager[Any], config.patch(deterministic=config.deterministic))
+
+
+def before_compiles(callback: Callable[[], None]) -> AbstractContextManager[None]:
+    """Calls it before Dynamo notes the global state that a frame's code will be guarded on."""
+    from torch._dynamo.convert_frame import ConvertFrameAssert
+
+    convert = ConvertFrameAssert.__call__
+
+    def converting(*args: Any, **kwargs: Any) -> Any:
+        if not is_tracing_higher_order_op():
+            callback()
+        return convert(*args, **kwargs)
+
+    return patched(ConvertFrameAssert, "__call__", converting)
+
+
+def on_compiled_autograd(callback: Callable[[], None]) -> AbstractContextManager[None]:
+    """Calls it whenever compiled autograd is turned on."""
+    from torch._dynamo import compiled_autograd
+
+    enable = compiled_autograd._enable
+
+    def enabling(*args: Any, **kwargs: Any) -> Any:
+        callback()
+        return enable(*args, **kwargs)
+
+    return patched(compiled_autograd, "_enable", enabling)
+
+
+def is_in_compiled_autograd() -> bool:
+    return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)
 
 
 def _tracing_as_in_eager() -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from gradaudit._torch import internals
+from gradaudit._torch import internals, settings
 from gradaudit._torch.patching import patched
 
 
@@ -86,10 +86,12 @@ class Graphs:
         return self.emulating or internals.is_really_capturing()
 
     def pooled_memory(self) -> list[range]:
-        """The addresses that CUDA graphs keep for what their captures allocated."""
+        """The addresses that CUDA graphs keep for what their captures allocated. Only torch's own
+        allocator has such pools."""
+        has_pools = bool(self._pools) and torch.cuda.get_allocator_backend() == "native"
         return [
             range(segment["address"], segment["address"] + segment["total_size"])
-            for segment in (torch.cuda.memory_snapshot() if self._pools else [])
+            for segment in (torch.cuda.memory_snapshot() if has_pools else [])
             if tuple(segment["segment_pool_id"]) in self._pools
         ]
 
@@ -135,7 +137,8 @@ class Graphs:
             # capture_begin zeroed the generator's offset on that stream. On a busy GPU, that could
             # land after a replay on another stream has set it.
             if capture is not None:
-                capture.stream.synchronize()
+                with settings.syncs_allowed():
+                    capture.stream.synchronize()
 
         def counted_replay(graph: Any, *args: Any, **kwargs: Any) -> None:
             number = self._number(graph)

@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the package uses, but for the compiler's in `compiler`."""
+"""Every private PyTorch name that the package uses, but for those in `compiler` and `settings`."""
 
 import functools
 import sys
@@ -88,6 +88,10 @@ def answering_if_capturing(answer: Callable[[bool], bool]) -> AbstractContextMan
     return patched(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", ask)
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls it when the backward that is running has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -100,6 +104,10 @@ def own_parameters(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor 
 
 def own_buffers(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
     return module._buffers.items()
+
+
+def own_children(module: torch.nn.Module) -> Iterable[torch.nn.Module | None]:
+    return module._modules.values()
 
 
 def uses_batch_statistics(module: torch.nn.Module) -> bool:
@@ -219,6 +227,22 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return cast(torch.Tensor, local.wait() if hasattr(local, "trigger_wait") else local)
 
 
+def parts_of(tensor: Any) -> list[tuple[str, torch.Tensor]]:
+    """The tensors within a wrapper subclass, each with what it adds to the name."""
+    if hasattr(tensor, "trigger_wait"):  # The result of a collective.
+        return [("", tensor.trigger_wait())]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    inner = {
+        name: part for name in names if isinstance(part := getattr(tensor, name), torch.Tensor)
+    }
+    forms = [(part.shape, part.dtype) for part in inner.values()]
+    is_itself = forms == [(tensor.shape, tensor.dtype)]
+    return [("" if is_itself else f"[{name}]", part) for name, part in inner.items()]
+
+
+core.set_subclass_reader(parts_of)
+
+
 def is_collective(namespace: str) -> bool:
     return namespace.lstrip("_").startswith(("c10d", "dtensor", "fsdp"))
 
@@ -267,6 +291,42 @@ def stepping_optimizers() -> list[torch.optim.Optimizer]:
             found.append(frame.f_locals["self"])
         frame = frame.f_back
     return found
+
+
+def before_health_checks(
+    check: Callable[[torch.optim.Optimizer], None],
+) -> AbstractContextManager[None]:
+    """An optimizer that can be captured only with `capturable=True` makes one in each `step()`."""
+    return patched(
+        torch.optim.Optimizer, "_accelerator_graph_capture_health_check", lambda self: check(self)
+    )
+
+
+def on_replicas(change: Callable[[torch.nn.Module], None]) -> AbstractContextManager[None]:
+    """`nn.DataParallel` copies a module's attributes into each replica."""
+    replicate = torch.nn.Module._replicate_for_data_parallel
+
+    def replicating(module: torch.nn.Module) -> Any:
+        replica = replicate(module)
+        change(replica)
+        return replica
+
+    return patched(torch.nn.Module, "_replicate_for_data_parallel", replicating)
+
+
+def around_scripting(
+    context: Callable[[torch.nn.Module], AbstractContextManager[None]],
+) -> AbstractContextManager[None]:
+    """For each module that `torch.jit.script` reads."""
+    from torch.jit import _recursive
+
+    create = _recursive.create_script_module
+
+    def creating(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with context(module):
+            return create(module, *args, **kwargs)
+
+    return patched(_recursive, "create_script_module", creating)
 
 
 def run_hook_last(optimizer: torch.optim.Optimizer, hook_id: int) -> None:

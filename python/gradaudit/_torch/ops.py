@@ -1,6 +1,6 @@
 """Shows a run's ATen calls to the core."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -70,3 +70,10 @@ class OpMode(internals.TorchDispatchMode):
         ):
             return func(*args, **kwargs)
         return self.handle(Call(func, signature, args, kwargs))
+
+
+class HandingMode(OpMode):
+    def __init__(self, handle: Callable[[Call], Any], *, skips_views: bool = False) -> None:
+        super().__init__()
+        self.skips_views = skips_views
+        self.handle = handle  # type: ignore[method-assign, assignment]

@@ -40,9 +40,13 @@ def user_line(frames: Iterable[tuple[str, int]]) -> core.Source | None:
     best = min(frames, key=lambda frame: _owner(frame[0]), default=None)
     if best is None or _owner(best[0]) is _Owner.MACHINERY:
         return None
-    path, here = Path(best[0]), Path.cwd()
-    shown = path.relative_to(here) if path.is_relative_to(here) else path
-    return core.Source(encodable(str(shown)), best[1], encodable(linecache.getline(*best).strip()))
+    return core.Source(shown(best[0]), best[1], encodable(linecache.getline(*best).strip()))
+
+
+def shown(filename: str) -> str:
+    """Relative to the working directory, if it lies within that."""
+    path, here = Path(filename), Path.cwd()
+    return encodable(str(path.relative_to(here) if path.is_relative_to(here) else path))
 
 
 def user_traceback(error: BaseException) -> str:

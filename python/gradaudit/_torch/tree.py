@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 # Deeper than any real argument; it ends the walk of a container that holds itself.
-_DEEPEST = 8
+DEEPEST = 8
 
 # Dynamo breaks its graph when asked whether one of these is a dataclass.
 _ATOMS = (
@@ -35,7 +35,7 @@ def children(value: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def named_tensors(value: Any, name: str, depth: int = _DEEPEST) -> list[tuple[str, torch.Tensor]]:
+def named_tensors(value: Any, name: str, depth: int = DEEPEST) -> list[tuple[str, torch.Tensor]]:
     """Each tensor in `value`, named like `name[0][logits]`."""
     if isinstance(value, torch.Tensor):
         return [(name, value)]
@@ -48,7 +48,7 @@ def named_tensors(value: Any, name: str, depth: int = _DEEPEST) -> list[tuple[st
     return found
 
 
-def tensors(value: Any, depth: int = _DEEPEST) -> list[torch.Tensor]:
+def tensors(value: Any, depth: int = DEEPEST) -> list[torch.Tensor]:
     """As `named_tensors` without the names. It runs for every op of a replay."""
     if isinstance(value, torch.Tensor):
         return [value]
@@ -63,7 +63,7 @@ def tensors(value: Any, depth: int = _DEEPEST) -> list[torch.Tensor]:
     return found
 
 
-def map_tensors(value: Any, convert: Callable[[torch.Tensor], Any], depth: int = _DEEPEST) -> Any:
+def map_tensors(value: Any, convert: Callable[[torch.Tensor], Any], depth: int = DEEPEST) -> Any:
     """`value` with each tensor converted. A container without tensors is not copied."""
     if isinstance(value, torch.Tensor):
         return convert(value)

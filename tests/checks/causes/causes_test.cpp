@@ -53,6 +53,34 @@ TEST(FrozenScalar, ANumberThatOnlyAGraphKeeps) {
   EXPECT_EQ(walked(eager, Taping().run(ops)), kNoCause);
 }
 
+// The graph is captured in step 1. Its first replay comes before `ops`, or in step 2.
+Taping capturing(const std::vector<Op>& graph, const std::vector<Op>& ops, bool replays_first) {
+  Taping made;
+  made.replay(graph);
+  const Event replay = made.tape.events.back();
+  if (!replays_first) made.tape.events.pop_back();
+  made.run(ops);
+  if (!replays_first) made.tape.events.emplace_back(replay).step = 2;
+  return made;
+}
+
+TEST(NotReplayed, AResultThatIsReadBeforeTheFirstReplay) {
+  const Op sum = op("sum", 3, {kX}, {tensor(7, 5)});
+  const Taping eager = Taping().run({sum}).run(mul(tensor(7, 5), 2));
+  EXPECT_TRUE(walked(eager, capturing({sum}, mul(tensor(7, 6), 3), false))
+                  .starts_with("not_replayed at 5"));
+  EXPECT_FALSE(
+      walked(eager, capturing({sum}, mul(tensor(7, 6), 3), true)).starts_with("not_replayed"));
+}
+
+TEST(NotReplayed, AStepThatOnlyCaptures) {
+  const Op update = op("add_", 4, {kX}, {into(tensor(1, 2))});
+  const Taping eager = Taping().run({update});
+  EXPECT_TRUE(
+      without_gradient(eager, capturing({update}, {}, false)).starts_with("not_replayed at 4"));
+  EXPECT_EQ(without_gradient(eager, capturing({update}, {update}, false)), kNoCause);
+}
+
 TEST(FrozenScalar, IsFoundBehindLaterOpsAndCopies) {
   const auto ops = [](const std::string& factor, int content, bool copies) {
     std::vector made{op("mul", 5, {kX}, {tensor(2, content)}, {{"other", factor, Type::Real}})};

@@ -31,7 +31,7 @@ TEST(FromRecords, AnInputThatRepeatsIsStaleOnlyInAGraph) {
     Trace candidate = script(graph);
     candidate.steps[2].records[0] = candidate.steps[1].records[0];
     candidate.steps[2].records[1] = candidate.steps[1].records[1];
-    EXPECT_EQ(cause_of(script(0), candidate), graph ? Cause::StaleInput : Cause::WrongForward);
+    EXPECT_EQ(cause_of(script(0), candidate), graph ? Cause::StaleInput : Cause::DifferentInputs);
   }
 }
 

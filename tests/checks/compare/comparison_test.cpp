@@ -26,7 +26,7 @@ class Compare : public ::testing::Test {
   }
 
   [[nodiscard]] std::string not_checked() const {
-    return join(measure_coverage(reference, candidate, compared()).not_checked, "\n");
+    return gaps(measure_coverage(reference, candidate, compared()));
   }
 
   Config config;

@@ -108,7 +108,7 @@ TEST(Verdict, OnlyAFindingThatIsNotAllowedOutweighsAnObstacle) {
 }
 
 TEST(Verdict, APassSaysHowCloseAndHasNotesOfItsOwn) {
-  Casebook casebook{.notes_on_a_pass = {{.message = "n"}}, .gaps = {"gap"}};
+  Casebook casebook{.notes_on_a_pass = {{.message = "n"}}, .gaps = {{"gap"}}};
   EXPECT_EQ(decided(casebook).summary, "equal bit for bit in 3 steps");
   EXPECT_EQ(decided(casebook, "", false).summary, "within tolerance in 3 steps");
   EXPECT_EQ(messages(decided(casebook).notes), "n\n");
@@ -133,9 +133,9 @@ TEST(Ballots, ElectTheRankThatWentWrongFirst) {
 }
 
 TEST(Ballots, MakeOneReportTrueOfAllRanks) {
-  std::vector<Report> reports = {decided({.gaps = {"shared", "own"}}, "", false),
-                                 decided({.obstacles = {{"too short"}}, .gaps = {"shared"}}),
-                                 decided({.gaps = {"own"}})};
+  std::vector<Report> reports = {decided({.gaps = {{"shared"}, {"own"}}}, "", false),
+                                 decided({.obstacles = {{"too short"}}, .gaps = {{"shared"}}}),
+                                 decided({.gaps = {{"own"}}})};
   reports[2].sensitivity = 0.25;
   Report report = reports[1];
   speak_for_all(report, ballots_of(reports));
@@ -148,7 +148,7 @@ TEST(Ballots, MakeOneReportTrueOfAllRanks) {
 
 TEST(Ballots, CountTheGapsOfManyRanks) {
   std::vector<Report> reports(12);
-  for (int rank = 0; rank < 12; ++rank) reports[rank] = decided({.gaps = {concat("gap ", rank)}});
+  for (int rank = 0; rank < 12; ++rank) reports[rank] = decided({.gaps = {{concat("gap ", rank)}}});
   speak_for_all(reports[0], ballots_of(reports));
   EXPECT_TRUE(gaps(reports[0]).ends_with("on rank 8, gap 8\n3 more on other ranks"));
 }

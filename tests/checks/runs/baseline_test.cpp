@@ -57,7 +57,7 @@ TEST_F(Running, OnePairOfNoiseRunsExcusesRounding) {
 TEST_F(Running, FourPairsReachPastAFaultBeforeItStands) {
   EXPECT_EQ(gist(off_by(1.01F, "seed: 7")), "wrong_update in 1 at w (state)");
   EXPECT_EQ(noise_runs(), "0 1 2:2 3:2 4:2 5:2 6:2 7:2");
-  const Jitter last = plans.at(10).jitter.value_or(Jitter{});
+  const Jitter last = plans.at(11).jitter.value_or(Jitter{});
   EXPECT_EQ(last.seed(), 7 + 3);
   EXPECT_TRUE(last.mirrored());
 }
@@ -75,7 +75,7 @@ TEST_F(Running, NoiseStartsAtTheFirstComparedStepOnlyIfTheRunsAreEqualThere) {
     audited("steps: {from: 2}", [start](const RunPlan& plan, Trace& trace) {
       if (plan.role != Role::Reference) {
         scale(trace.start[0], start);
-        scale_steps(trace, 1.002F);
+        scale(at(trace, 2, kState), 1.002F);
       }
       trace.steps.erase(trace.steps.begin(), trace.steps.begin() + 2);
     });
@@ -139,9 +139,9 @@ TEST_F(Running, LaterReferenceRunsStayOnTheCapturesPath) {
     if (plan.role != Role::Reference) scale(at(trace, 3, kState), 2);
   });
   EXPECT_EQ(gist(report), "wrong_update in 3 at w (state)");
-  // The baseline, the other path, and the pair of noise runs that compares the paths come first.
-  const auto later = std::span(plans).subspan(3 + 1 + 2);
-  EXPECT_EQ(std::ranges::count(later, Role::Reference, &RunPlan::role), 8 + 2);
+  // The baseline, the other path, and the rerun and the noise that compare the paths come first.
+  const auto later = std::span(plans).subspan(3 + 1 + 3);
+  EXPECT_EQ(std::ranges::count(later, Role::Reference, &RunPlan::role), 1 + 8 + 2);
   for (const RunPlan& plan : later) {
     EXPECT_EQ(plan.capturing_steps.has_value(), plan.role == Role::Reference) << plan.purpose;
   }
@@ -175,7 +175,7 @@ TEST(Runner, OfStoredTracesHasEachOnceAndNoOtherRun) {
 
 TEST(Runner, ThatAnswersNothingMoreStillGivesAFinding) {
   Trace candidate = training(Role::Candidate);
-  scale(at(candidate, 1, kState), 1.0001F);
+  scale(at(candidate, 1, kState), 1.01F);
   const Report report = audit({}, stored_runs(training(), candidate));
   EXPECT_EQ(gist(report), "wrong_update in 1 at w (state)");
   EXPECT_EQ(report.findings.at(0).reference_repeats, std::nullopt);

@@ -1,7 +1,7 @@
 """Records the ops of a run's captures, and if asked, all ops with their tensors' fingerprints."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,22 +13,17 @@ from gradaudit._native import core
 from gradaudit._run.compiled import CompiledCode
 from gradaudit._run.steps import Steps
 from gradaudit._run.taping.lines import Lines
+from gradaudit._run.watching.sites import Sites
 from gradaudit._run.watching.watcher import Watcher
 from gradaudit._torch.graphs import GraphListener, Graphs
-from gradaudit._torch.ops import Call, OpMode
+from gradaudit._torch.ops import Call, HandingMode
 
 
 @dataclass
 class _Graph:
     index: int  # In the tape.
     replays: int = 0
-
-
-class _Mode(OpMode):
-    def __init__(self, handle: Callable[[Call], Any], *, skips_views: bool = False) -> None:
-        super().__init__()
-        self.skips_views = skips_views
-        self.handle = handle  # type: ignore[method-assign, assignment]
+    knows_writes: bool = False
 
 
 class TapeRecorder(GraphListener):
@@ -37,6 +32,7 @@ class TapeRecorder(GraphListener):
         plan: core.RunPlan,
         device: torch.device,
         graphs: Graphs,
+        sites: Sites,
         watcher: Watcher,
         steps: Steps,
         compiled: CompiledCode,
@@ -44,20 +40,21 @@ class TapeRecorder(GraphListener):
         self._first_step = plan.tape_from
         self._is_detailed = plan.tape_from is not None
         self._graphs = graphs
+        self._sites = sites
         self._watcher = watcher
         self._steps = steps
         self._compiled = compiled
         self._taper = core.Taper(device.index, self._is_detailed)
         self._lines = Lines()
         self._taped: dict[int, _Graph] = {}
-        self._capture: tuple[_Graph, _Mode] | None = None
+        self._capture: tuple[_Graph, HandingMode] | None = None
         self._finalizers: list[Any] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
             if self._is_detailed:
-                with _Mode(self._handle_eager).without_compiler():
+                with HandingMode(self._handle_eager).without_compiler():
                     yield
             else:
                 yield
@@ -69,6 +66,13 @@ class TapeRecorder(GraphListener):
         """At each end of a step, once the device is idle."""
         if self._is_detailed:
             self._taper.collect(self._in_window())
+        for graph in self._taped.values():
+            if graph.replays and not graph.knows_writes:
+                graph.knows_writes = True
+                seen = self._watcher.storages() | (self._sites.storages or set())
+                self._taper.note_unwatched_writes(graph.index, seen, self._graphs.references_held())
+        if all(graph.knows_writes for graph in self._taped.values()):
+            self._sites.storages = None
 
     def finish(self) -> core.Tape:
         return self._taper.finish()
@@ -78,9 +82,10 @@ class TapeRecorder(GraphListener):
             return  # A dispatch mode would make compiled code run eagerly.
         graph = _Graph(self._taper.begin_graph(self._bindings()))
         self._taped[number] = graph
+        self._sites.storages = self._sites.storages or set()
         if self._in_window():
             self._taper.note_capture(graph.index, self._when())
-        mode = _Mode(partial(self._handle_captured, graph), skips_views=not self._is_detailed)
+        mode = HandingMode(partial(self._handle_captured, graph), skips_views=not self._is_detailed)
         mode.__enter__()
         core.hide_probes_from_only_mode(not (self._is_detailed or self._graphs.emulating))
         self._capture = graph, mode

@@ -26,6 +26,10 @@ class FinalGradients(UpdateListener):
         parameters = [p for optimizer in self.optimizers for p in parameters_of(optimizer)]
         return {name for name in map(self._name_of, parameters) if name is not None}
 
+    def without_gradient(self, optimizer: Optimizer) -> set[str]:
+        lacking = (p for p in parameters_of(optimizer) if self._gradients.of(p) is None)
+        return {name for name in map(self._name_of, lacking) if name is not None}
+
     def update_begins(self, optimizer: Optimizer, *, is_nested: bool) -> None:
         self.optimizers.add(optimizer)
 

@@ -5,17 +5,22 @@ off the fast path of `nn.TransformerEncoderLayer`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from gradaudit._run.watching.sites import Kind, Sites
-from gradaudit._torch import tree
+from gradaudit._torch import internals, tree
+from gradaudit._torch.patching import patched
 
 # A `forward` that the instance had of its own. It stays on the module so that deepcopy rebinds it.
 _OWN_FORWARD = "_gradaudit_own_forward"
+
+_wrappers: WeakSet[Callable[..., Any]] = WeakSet()
 
 
 def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[], None]:
@@ -32,8 +37,7 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
 
     notes_calls = sites.layers is not None
 
-    # A bound method keeps the signature. Pickle stores it as a look-up of "forward", and deepcopy
-    # binds it to the copy, for which it does nothing.
+    # A bound method keeps the signature. If it is bound to a copy, it does nothing for that.
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         probing = self is module and sites.probing
         if probing and len(args) == 1 and not kwargs:
@@ -57,6 +61,7 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
     functools.update_wrapper(forward, declared)
     forward.__name__ = "forward"
     forward.__code__ = forward.__code__.replace()  # Dynamo keeps a cache for each code object.
+    _wrappers.add(forward)
     wrapper = attributes["forward"] = MethodType(forward, module)
     if own is not None:
         attributes[_OWN_FORWARD] = own
@@ -70,3 +75,42 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
                 attributes["forward"] = own
 
     return unwrap
+
+
+@contextmanager
+def hiding_wrappers() -> Iterator[None]:
+    """Copies, pickles, replicas and TorchScript get a module as it was."""
+
+    def reduce(module: torch.nn.Module, protocol: int) -> Any:
+        parts: Any = super(torch.nn.Module, module).__reduce_ex__(protocol)
+        if isinstance(parts, tuple) and len(parts) > 2 and type(parts[2]) is dict:
+            return *parts[:2], _strip(dict(parts[2])), *parts[3:]
+        return parts
+
+    def strip(replica: torch.nn.Module) -> None:
+        _strip(vars(replica))
+
+    with (
+        patched(torch.nn.Module, "__reduce_ex__", reduce),
+        internals.on_replicas(strip),
+        internals.around_scripting(_stripped),
+    ):
+        yield
+
+
+@contextmanager
+def _stripped(root: torch.nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for attributes in map(vars, root.modules()):
+            ours = {key: attributes[key] for key in ("forward", _OWN_FORWARD) if key in attributes}
+            stack.callback(attributes.update, ours)
+            _strip(attributes)
+        yield
+
+
+def _strip(attributes: dict[str, Any]) -> dict[str, Any]:
+    if getattr(attributes.get("forward"), "__func__", None) in _wrappers:
+        del attributes["forward"]
+        if _OWN_FORWARD in attributes:
+            attributes["forward"] = attributes.pop(_OWN_FORWARD)
+    return attributes

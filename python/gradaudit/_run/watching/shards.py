@@ -1,5 +1,6 @@
 """Probes the gradients of DTensor parameters, of which a rank sees its own part."""
 
+from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,7 +19,7 @@ class Shards:
         self._sites = sites
         self._with_contributions = with_contributions
         self._hooked: Any = WeakIdKeyDictionary()
-        self._handles = ExitStack()
+        self._handles: dict[str, ExitStack] = defaultdict(ExitStack)  # By parameter.
         self._before: dict[str, torch.Tensor | None] = {}
         self.names: set[str] = set()
         self.hides_micro_batches = False
@@ -29,8 +30,10 @@ class Shards:
             return
         self._hooked[leaf] = False
         observe = self._sites.observe
-        self._handles.enter_context(leaf.register_hook(lambda g: observe(g, name, Kind.PARAM_GRAD)))
-        self._handles.enter_context(
+        self._handles[name].enter_context(
+            leaf.register_hook(lambda g: observe(g, name, Kind.PARAM_GRAD))
+        )
+        self._handles[name].enter_context(
             leaf.register_post_accumulate_grad_hook(lambda tensor: self._after_sum(tensor, name))
         )
 
@@ -43,8 +46,13 @@ class Shards:
                 self._hooked[leaf] = True
                 self._follow(module, attribute, leaf, names[leaf])
 
+    def unhook(self, leaf: torch.Tensor, name: str) -> None:
+        if self._hooked.pop(leaf, None) is not None:
+            self._handles[name].close()
+
     def close(self) -> None:
-        self._handles.close()
+        for handles in self._handles.values():
+            handles.close()
         self._before.clear()
 
     def _follow(
@@ -55,11 +63,11 @@ class Shards:
             stand_in = getattr(module, attribute)
             if stand_in not in self._hooked and stand_in.requires_grad:
                 self._hooked[stand_in] = True
-                self._handles.enter_context(
+                self._handles[name].enter_context(
                     stand_in.register_hook(lambda _grad: self._before_sum(leaf, name))
                 )
 
-        self._handles.enter_context(module.register_forward_pre_hook(before_forward))
+        self._handles[name].enter_context(module.register_forward_pre_hook(before_forward))
 
     def _before_sum(self, leaf: torch.Tensor, name: str) -> None:
         self.hides_micro_batches |= name in self._before

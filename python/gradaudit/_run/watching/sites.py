@@ -75,6 +75,7 @@ class Sites:
         self._leaves = LeafHooks(_RECORDER)
         self._closed = False
         self.probed_names: set[str] = set()
+        self.storages: set[int] | None = None  # While it is a set, those of probed tensors join it.
         # False in a bare run, and in hooks that could not be removed when their run ended.
         self.probing = not bare
         _current.append(self)
@@ -89,6 +90,8 @@ class Sites:
             if _is_selected(name, kind) and _can_trace(tensor):
                 torch.ops.gradaudit.observe.default(tensor, name, kind, _RECORDER, unless)
         elif type(tensor) in _PLAIN:
+            if self.storages is not None:
+                self.storages.add(core.storage_id(tensor))
             if not self._closed:
                 core.observe(tensor, name, kind, _RECORDER, unless)
         elif self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
@@ -137,6 +140,9 @@ class Sites:
     def hook_leaf(self, leaf: torch.Tensor, name: str, kind: int) -> None:
         if self.probing and self.selects(name, kind) and not torch.nn.parameter.is_lazy(leaf):
             self._leaves.attach(leaf, name, core.Kind(kind))
+
+    def unhook_leaf(self, leaf: torch.Tensor) -> None:
+        self._leaves.detach(leaf)
 
     def close(self) -> None:
         self._closed = True

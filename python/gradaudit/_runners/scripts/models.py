@@ -23,6 +23,7 @@ class Models:
         """`on_use` is told the module that is called, or None when compiling begins."""
         self._on_use = on_use
         self._new: WeakValueDictionary[int, Module] = WeakValueDictionary()  # In their order.
+        self._left: WeakValueDictionary[int, Module] = WeakValueDictionary()
         self._triggers: dict[int, Callable[..., Any]] = {}
         self._compiling = False
 
@@ -57,6 +58,11 @@ class Models:
                     self._forget(module)
                 taken += [root] if _has_tensors(root) else []
         return taken
+
+    def outlive_a_step(self) -> Callable[[Module], bool]:
+        """At the end of each step: a test for the new roots that the step before left too."""
+        older, self._left = self._left, WeakValueDictionary(self._new)
+        return lambda root: id(root) in older
 
     def _roots(self) -> list[Module]:
         modules = list(self._new.values())

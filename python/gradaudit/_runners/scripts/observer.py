@@ -1,7 +1,6 @@
 """Does for a script what a loop does through `run`: watches its parts, and marks its steps."""
 
 import os
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,10 +12,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from gradaudit._backends.compile import CompileBackend
-from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._runners.scripts.models import Models
-from gradaudit._torch import internals, source
+from gradaudit._torch import internals
 from gradaudit._torch.graphs import GraphListener
 from gradaudit._torch.patching import patched
 from gradaudit._torch.updates import UpdateListener, parameters_of
@@ -34,8 +32,6 @@ class Observer(GraphListener, UpdateListener):
         self._names: Counter[str] = Counter()
         self._roots: list[Module] = []
         self._optimizers: list[Optimizer] = []
-        self._capture: int | None = None
-        self._captured_updates: dict[int, core.Update] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -65,19 +61,13 @@ class Observer(GraphListener, UpdateListener):
     def before_capture(self) -> None:
         self._adopt(lambda _root: True, None)
 
-    def capture_began(self, number: int) -> None:
-        self._capture = number
-
-    def capture_ending(self, number: int) -> None:
-        self._capture = None
-
     def replaying(self, number: int) -> None:
         if self._roots:
             self._begin()
 
     def replayed(self, number: int) -> None:
-        if number in self._captured_updates:
-            self._next_step(self._captured_updates[number])
+        if self._run.update_notes.has_update(number):
+            self._next_step()
 
     def _module_used(self, module: Module | None) -> None:
         if module is None:
@@ -142,20 +132,15 @@ class Observer(GraphListener, UpdateListener):
         self._begin()
 
     def update_ended(self, optimizer: Optimizer, *, is_nested: bool) -> None:
-        if is_nested or os.getpid() != self._process:
-            return
-        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-        is_captured = self._capture is not None
-        update = core.Update(_settings_of(optimizer), source.user_line(frames), is_captured)
-        if self._capture is None:
-            self._next_step(update)
-        else:
-            self._captured_updates[self._capture] = update
+        if not (is_nested or self._run.graphs.capturing) and os.getpid() == self._process:
+            self._next_step()
 
-    def _next_step(self, update: core.Update) -> None:
+    def _next_step(self) -> None:
+        # A model that is never called may still be updated, as an average of the weights is.
+        self._adopt(self._models.outlive_a_step(), None)
         if self._run.steps.current == 0 and (parameters := self._run.watcher.parameters()):
             self._run.facts.device = str(parameters[0][1].device)  # A script picks its own.
-        self._run.end_step(update)
+        self._run.end_step()
         self._run.begin_step()
 
 
@@ -168,13 +153,3 @@ def _calling(module: Module) -> Callable[..., Any]:
 
     call.__code__ = call.__code__.replace()  # Dynamo keeps a cache for each code object.
     return call
-
-
-def _settings_of(optimizer: Optimizer) -> dict[str, str]:
-    return {
-        f"{key} of group {number}" if number else str(key): repr(value)
-        for number, group in enumerate(optimizer.param_groups)
-        for key, value in group.items()
-        if key != "initial_lr"
-        and all(isinstance(x, float) for x in (value if isinstance(value, tuple) else [value]))
-    }

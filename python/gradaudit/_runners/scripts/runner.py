@@ -1,5 +1,7 @@
 """The runner of a script, within the script's process."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.steps import StepListener
@@ -26,6 +28,10 @@ class ScriptRunner(LocalRunner):
         if self._writer:
             self._writer.finish(trace)
         return trace
+
+    def around_run(self, run: OpenRun) -> AbstractContextManager[None]:
+        """A recording has the script's own numbers."""
+        return nullcontext() if self._writer else super().around_run(run)
 
     def drive(self, run: OpenRun) -> None:
         if self._writer:

@@ -1,0 +1,142 @@
+#include "checks/runs/rounding.h"
+
+#include <algorithm>
+#include <functional>
+#include <limits>
+
+#include "checks/runs/repetition.h"
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+// Then no rounding has built up before the first compared step, and no noise should.
+bool starts_alike(const Baseline& baseline) {
+  const auto is_alike = [](const Outcome& outcome) {
+    return !outcome.before_step || outcome.bitwise;
+  };
+  const std::vector<Outcome>& probed = baseline.probed.comparison.outcomes;
+  return !probed.empty() && probed[0].before_step && std::ranges::all_of(probed, is_alike) &&
+         std::ranges::all_of(baseline.bare.comparison.outcomes, is_alike);
+}
+
+class Rounding {
+ public:
+  Rounding(const Config& config, Runs& runs, Baseline& baseline, bool has_checked_data)
+      : config_(config),
+        runs_(runs),
+        baseline_(baseline),
+        has_checked_data_(has_checked_data),
+        first_noisy_step_(starts_alike(baseline) ? config.first_step : 0),
+        drifts_(baseline.rerun &&
+                !compare(config, *baseline.rerun, *baseline.reference).bitwise()) {}
+
+  void measure() {
+    std::vector<int> reaches;  // The last step of each pair so far.
+    while (const std::optional<int> step = step_in_doubt()) {
+      // The first pair sets every step's limits. Later ones need only pass the fault, unless
+      // shorter ones have just moved it on.
+      const int needed = *step + 1;
+      const auto covering =
+          std::ranges::count_if(reaches, [=](int last) { return last >= needed; });
+      if (covering >= kNoisePairs) break;
+      const bool whole = reaches.empty() || covering < std::ssize(reaches);
+      const int first = 2 * static_cast<int>(reaches.size());
+      const std::optional<int> last_step = whole ? std::nullopt : std::optional(needed);
+      if (!add_run(first, last_step)) break;
+      const bool has_pair = add_run(first + 1, last_step);
+      reaches.push_back(last_step.value_or(std::numeric_limits<int>::max()));
+      compare_again();
+      if (!has_pair) break;
+    }
+    if (!baseline_.unrepeated) baseline_.unrepeated = drift_;
+  }
+
+ private:
+  [[nodiscard]] std::optional<int> step_in_doubt() const {
+    std::optional<int> step;
+    if (const auto root = first_root(baseline_); root && may_be_rounding(config_, baseline_)) {
+      step = root->outcome->step;
+    }
+    if (drift_) step = std::min(drift_->step, step.value_or(drift_->step));
+    return baseline_.unrepeated ? std::nullopt : step;
+  }
+
+  bool add_run(int number, std::optional<int> last_step) {
+    RunPlan plan = baseline_.plan(Role::Reference, concat("noise run ", number + 1));
+    plan.last_step = last_step;
+    plan.jitter = Jitter{number, config_.seed, first_noisy_step_};
+    plan.stage = Stage::None;
+    const TracePtr jittered = runs_.run(std::move(plan));
+    if (!jittered) {
+      if (number == 0) baseline_.noise_failure = "the reference has no noise runs";
+      return false;
+    }
+    if (!baseline_.rerun && !baseline_.unrepeated) {
+      baseline_.unrepeated = find_unrepeated_start(config_, *baseline_.reference, *jittered);
+    }
+    if (baseline_.rerun && !has_checked_data_ &&
+        has_other_data(config_, *baseline_.reference, *jittered)) {
+      has_checked_data_ = true;
+      rerun_reference(config_, runs_, baseline_, true);
+    }
+    if (const auto& failure = jittered->facts.failure) {
+      baseline_.noise_failure = "in a noise run, " + failure->message;
+    }
+    if (!baseline_.noise.add(*baseline_.reference, *jittered)) {
+      baseline_.noise_failure = "in a noise run, the scaler skipped other updates";
+    }
+    if (drifts_) around_rerun_.add(*baseline_.rerun, *jittered);
+    return true;
+  }
+
+  void compare_again() {
+    baseline_.compare(config_);
+    if (!drifts_) return;
+    const Comparison runs = compare(config_, *baseline_.rerun, *baseline_.reference, around_rerun_);
+    const Outcome* fault = runs.first_fault();
+    drift_.reset();
+    if (fault != nullptr) drift_ = {fault->step, fault->before_step, fault->site()};
+  }
+
+  const Config& config_;
+  Runs& runs_;
+  Baseline& baseline_;
+  bool has_checked_data_;
+  const int first_noisy_step_;
+  // If the rerun has other bits than the reference, the noise runs have them too: the candidate may
+  // have left a patch behind. Only their distance from the rerun is then rounding alone, and the
+  // reference must lie within it.
+  const bool drifts_;
+  Noise around_rerun_;
+  std::optional<Unrepeated> drift_;
+};
+
+}  // namespace
+
+bool may_be_rounding(const Config& config, const Baseline& baseline) {
+  const std::optional<Root> root = first_root(baseline);
+  if (!root) return false;
+  const Outcome& fault = *root->outcome;
+  if (fault.mismatch == Mismatch::DType || fault.mismatch == Mismatch::Device ||
+      fault.mismatch == Mismatch::RequiresGrad) {
+    return false;
+  }
+  // Nothing has rounded otherwise that could have changed the data.
+  if (is_other_data(fault, *baseline.reference) &&
+      root->side->trace->facts.compilation.graphs == 0 &&
+      std::all_of(root->side->comparison.outcomes.data(), &fault, std::mem_fn(&Outcome::bitwise))) {
+    return false;
+  }
+  const std::optional<Tolerance> tolerance = select(config, fault.site());
+  return tolerance && tolerance->mode == Tolerance::Mode::Auto;
+}
+
+void allow_for_rounding(const Config& config, Runs& runs, Baseline& baseline) {
+  const std::optional<Root> root = first_root(baseline);
+  const bool for_data = root && may_be_data(*root, baseline);
+  rerun_reference(config, runs, baseline, for_data);
+  Rounding(config, runs, baseline, for_data).measure();
+}
+
+}  // namespace gradaudit

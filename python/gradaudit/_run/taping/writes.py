@@ -1,0 +1,54 @@
+"""Probes the tensors that a graph writes and that nothing watches, by the calls that write them."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from gradaudit._native import core
+from gradaudit._run.steps import StepListener
+from gradaudit._run.taping.lines import Lines
+from gradaudit._run.watching.sites import Kind, Sites
+from gradaudit._run.watching.watcher import Watcher
+from gradaudit._torch.graphs import GraphListener, Graphs
+from gradaudit._torch.ops import Call, HandingMode
+
+
+class WriteProbes(GraphListener, StepListener):
+    """Its modes must be the innermost, so that tapes and the replay backend see its probes."""
+
+    def __init__(self, calls: set[str], graphs: Graphs, sites: Sites, watcher: Watcher) -> None:
+        self._calls = calls
+        self._ops = {call.partition(" ")[0] for call in calls}
+        self._graphs = graphs
+        self._sites = sites
+        self._watcher = watcher
+        self._watched: set[int] = set()
+        self._lines = Lines()
+        self._in_capture = HandingMode(self._handle, skips_views=True)
+
+    def running(self) -> AbstractContextManager[None]:
+        return HandingMode(self._handle_eager, skips_views=True).without_compiler()
+
+    def step_begins(self, step: int) -> None:
+        self._watched = self._watcher.storages()
+
+    def capture_began(self, number: int) -> None:
+        self._watched = self._watcher.storages()
+        self._in_capture.__enter__()
+
+    def capture_ending(self, number: int) -> None:
+        self._in_capture.__exit__(None, None, None)
+
+    def _handle_eager(self, call: Call) -> Any:
+        return (
+            call.run() if self._graphs.capturing or self._graphs.emulating else self._handle(call)
+        )
+
+    def _handle(self, call: Call) -> Any:
+        result = call.run()
+        op = f"{call.namespace}.{call.name}"
+        line = self._lines.caller().source if op in self._ops else None
+        if line and (name := core.name_of_call(op, line)) in self._calls:
+            for tensor in call.outputs(result):
+                if core.storage_id(tensor) not in self._watched:
+                    self._sites.observe(tensor, name, Kind.VALUE)
+        return result
