@@ -1,6 +1,7 @@
-"""Counts false alarms and catches under torch.compile: python benchmarks/false_alarms.py
+"""Counts false alarms and catches: python benchmarks/false_alarms.py
 
-Beside gradaudit it shows `torch._dynamo.utils.same` and `torch.testing.assert_close`, at their
+It audits the models of zoo.py under torch.compile, and the loops of ordinary.py. For the first,
+beside gradaudit it shows `torch._dynamo.utils.same` and `torch.testing.assert_close`, at their
 defaults, on the first step's gradients of the same eager and compiled runs. With `--results`, a run
 that was stopped goes on where it was, also on another machine.
 """
@@ -25,10 +26,11 @@ from torch._dynamo.utils import same
 from torch.nn import functional as F
 
 import gradaudit
+import ordinary
+from ordinary import HALF_TYPES
 from zoo import CLASSES, FAMILIES, Linear
 
 STEPS = 4
-HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = {"cpu": ("fp32", "bf16", "fp16"), "cuda": ("fp32", "tf32", "bf16", "fp16")}
 
 
@@ -53,6 +55,9 @@ class Result:
 
 
 def audit(case: Case) -> Result:
+    if case.family not in FAMILIES:
+        report = ordinary.audit(case.seed, case.device)
+        return Result(case, report.verdict, False, report.sensitivity, False, False, str(report))
     first_gradients: list[list[torch.Tensor]] = []
     layers = [name for name, m in FAMILIES[case.family]().named_modules() if isinstance(m, Linear)]
     layer = random.Random(case.seed).choice(layers)
@@ -66,7 +71,7 @@ def audit(case: Case) -> Result:
             optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
         else:
             optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
-        scaler = torch.amp.GradScaler(case.device, 1024.0, enabled=case.precision == "fp16")
+        scaler = torch.amp.GradScaler(case.device, enabled=case.precision == "fp16")
         run.watch(model, optimizer)
         forward = run.capture(model)
         half = HALF_TYPES.get(case.precision)
@@ -117,6 +122,15 @@ def cases_of(family: str, precision: str, device: str, seeds: range) -> list[Cas
     return [base._replace(seed=s, error=e) for e in errors for s in seeds[:4]] + cases
 
 
+def ordinary_cases(device: str, seeds: range) -> list[list[Case]]:
+    """In groups of one kind and precision."""
+    groups = defaultdict(list)
+    for seed in seeds:
+        loop = ordinary.draw(seed)
+        groups[loop.kind, loop.precision].append(Case(loop.kind, loop.precision, device, "", seed))
+    return list(groups.values())
+
+
 def run_group(cases: list[Case], results: Path) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -138,7 +152,8 @@ def print_tables(results: list[Result]) -> None:
     rows = defaultdict(list)
     for result in sorted(results, key=lambda r: (r.case.error, r.case.precision, r.case.family)):
         case = result.case
-        rows[case.error, case.precision, case.family if case.error else "all"].append(result)
+        is_pooled = case.family in FAMILIES and not case.error
+        rows[case.error, case.precision, "zoo" if is_pooled else case.family].append(result)
     print("| error | precision | models | audits | fail | at the layer | inconclusive ", end="")
     print("| same | assert_close | median sensitivity |")
     for (error, precision, family), some in rows.items():
@@ -147,8 +162,8 @@ def print_tables(results: list[Result]) -> None:
             sum(r.verdict == "fail" for r in some),
             sum(r.at_layer for r in some) if error else "",
             sum(r.verdict == "inconclusive" for r in some),
-            sum(r.same_objects for r in some),
-            sum(r.assert_close_objects for r in some),
+            sum(r.same_objects for r in some) if family not in ordinary.KINDS else "",
+            sum(r.assert_close_objects for r in some) if family not in ordinary.KINDS else "",
             f"{statistics.median(r.sensitivity for r in some):.1e}",
         ]
         print(f"| {error:.2%} | {precision} | {family} | {' | '.join(map(str, counts))} |")
@@ -171,6 +186,7 @@ def main() -> None:
     possible = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=9)
+    parser.add_argument("--loops", type=int, default=800, help="of ordinary.py, on each device")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--devices", nargs="+", choices=possible, default=possible)
@@ -180,6 +196,10 @@ def main() -> None:
     groups = [
         cases_of(f, p, d, seeds) for f in FAMILIES for d in options.devices for p in PRECISIONS[d]
     ]
+    for device in options.devices:
+        groups += ordinary_cases(
+            device, range(options.first_seed, options.first_seed + options.loops)
+        )
     with tempfile.TemporaryDirectory() as folder:
         path = options.results or Path(folder) / "results.jsonl"
         run_missing(groups, path, options.jobs)
