@@ -107,7 +107,7 @@ def audit(case: Case) -> Result:
     return Result(
         case,
         report.verdict,
-        at_layer=site in (f"{layer}.weight", f"{layer}.bias"),
+        at_layer=site == layer,
         sensitivity=report.sensitivity,
         same_objects=not same(eager, compiled, log_error=lambda *_: None),
         assert_close_objects=not close,

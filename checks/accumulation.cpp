@@ -41,6 +41,7 @@ class Accumulation {
     for (const auto& [reason, names] : unchecked_) {
       audit_.casebook.gaps.push_back({reason, {names.begin(), names.end()}});
     }
+    audit_.casebook.resolutions = whole_batch_.resolutions();
     if (const auto& obstacle = whole_batch_.obstacle())
       audit_.casebook.obstacles.push_back(*obstacle);
     if (accumulates) return;

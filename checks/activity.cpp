@@ -182,12 +182,6 @@ void check_activity(Audit& audit) {
   }
   check_sites(reference, candidate, baseline.probed.comparison, audit.casebook);
   check_writes(baseline, audit.casebook.gaps);
-  if (const double sensitivity = baseline.sensitivity(); sensitivity >= 1) {
-    obstacles.push_back(
-        {concat("the sensitivity is ", scientific(sensitivity),
-                ": even a doubled gradient could pass"),
-         "tighten the tolerance; under auto, compare fewer steps, and seed all that is random"});
-  }
 }
 
 }  // namespace gradaudit

@@ -1,5 +1,7 @@
 #include "checks/audit.h"
 
+#include <algorithm>
+
 #include "checks/checks.h"
 #include "checks/report/verdict.h"
 #include "checks/runs/capture_path.h"
@@ -29,15 +31,27 @@ std::string what_ran(const Facts& facts) {
 Survey survey(const Config& config, const Baseline& baseline) {
   const Trace& candidate = *baseline.probed.trace;
   const Comparison& probed = baseline.probed.comparison;
+  const auto is_measured = [&](const Outcome& outcome) {
+    return outcome.limit > 0 &&
+           select(config, outcome.site()).value_or(Tolerance()).mode == Tolerance::Mode::Auto;
+  };
   Survey made{.check = join(names_of(config.checks), ", "),
               .backend = what_ran(candidate.facts),
               .device = candidate.facts.device,
               .bitwise = !baseline.path_sensitivity && !probed.outcomes.empty() &&
                          probed.bitwise() && baseline.bare.comparison.bitwise(),
               .sensitivity = baseline.sensitivity(),
+              .has_measured_limits =
+                  config.tolerance.mode == Tolerance::Mode::Auto &&
+                  (baseline.path_sensitivity || std::ranges::any_of(probed.outcomes, is_measured)),
               .coverage = measure_coverage(*baseline.reference, candidate, probed),
               .grid = make_grid(probed, baseline.bare.comparison)};
   made.coverage.compilation = baseline.unprobed_facts().compilation;
+  made.coverage.weakest = weakest_sites(probed, made.sensitivity);
+  if (baseline.has_bare) {
+    made.coverage.bare_sensitivity = std::max(measure_sensitivity(baseline.bare.comparison),
+                                              baseline.path_sensitivity.value_or(0));
+  }
   const std::string parity = "eager vs " + made.backend;
   std::vector<std::string_view> titles = names_of(config.checks);
   if (config.has(Check::Parity)) titles[0] = parity;

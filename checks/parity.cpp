@@ -37,7 +37,7 @@ Finding explain(Audit& audit, const Root& first) {
   const bool is_bare = first.side == &baseline.bare;
   const Root root = is_bare || baseline.pairing.whole_batch
                         ? nearest_the_loss(first, *baseline.reference)
-                        : first;
+                        : at_input_grad(first);
   Finding finding = explainer.explain(root);
   if (baseline.pairing.whole_batch) {
     explain_by_batches(audit.config, baseline, explainer, root, finding);
@@ -110,6 +110,22 @@ std::optional<Root> pass_over(Audit& audit, const Side& side, int step, const Si
   return root_after(side, step);
 }
 
+// A local fault is passed on to nothing, so the next at a site without an allowance is news.
+std::optional<Root> next_local(Audit& audit, const Root& allowed) {
+  const Cause cause = audit.casebook.findings.back().cause.value_or(Cause::WrongForward);
+  const std::vector<Outcome>& outcomes = allowed.side->comparison.outcomes;
+  for (const Outcome& outcome :
+       std::span(outcomes).subspan(allowed.outcome - outcomes.data() + 1)) {
+    if (!outcome.is_local || !outcome.faulty()) continue;
+    const Root next{allowed.side, &outcome};
+    const Site& site = at_input_grad(next).outcome->site();
+    const bool is_same_phase = is_forward(site.kind) == is_forward(allowed.outcome->site().kind) &&
+                               is_gradient(site.kind) == is_gradient(allowed.outcome->site().kind);
+    if (!is_same_phase || !allows(audit.config, cause, site.name)) return next;
+  }
+  return pass_over(audit, *allowed.side, allowed.outcome->step, allowed.outcome->site());
+}
+
 void file_differences(Audit& audit) {
   std::optional<Root> root = first_root(audit.baseline());
   if (!root || follows_a_fault(audit, *root)) return;
@@ -133,7 +149,8 @@ void file_differences(Audit& audit) {
       root = pass_over(audit, *root->side, account->when().first, account->site.value_or(Site{}));
       ++account;
     } else if (file_root(audit, *root, has_other_inputs && fault.before_step)) {
-      root = pass_over(audit, *root->side, fault.step, fault.site());
+      root = fault.is_local ? next_local(audit, *root)
+                            : pass_over(audit, *root->side, fault.step, fault.site());
     } else {
       return;
     }

@@ -20,26 +20,6 @@
 namespace gradaudit {
 namespace {
 
-// Ops that only move, select or draw numbers. Jitter there would model nothing, and would break
-// backward formulas that look for equal values.
-bool is_exact(std::string_view name) {
-  // clang-format off
-  static const std::set<std::string_view> exact = {
-      "abs", "amax", "amin", "aminmax", "bernoulli", "cat", "ceil", "clamp", "clamp_max",
-      "clamp_min", "clone", "constant_pad_nd", "copy", "cummax", "cummin", "embedding", "fill",
-      "flip", "floor", "full", "gather", "hardtanh", "index", "index_select", "kthvalue",
-      "lift_fresh", "masked_fill", "masked_select", "max", "max_pool2d_with_indices",
-      "max_pool3d_with_indices", "maximum", "median", "min", "minimum", "neg", "normal", "rand",
-      "randn", "relu", "repeat", "resize", "roll", "round", "scalar_tensor", "scatter",
-      "select_backward", "set", "slice_backward", "sort", "stack", "threshold_backward", "topk",
-      "tril", "triu", "uniform", "where", "zero", "_cudnn_rnn_flatten_weight", "_unique2"};
-  // clang-format on
-  if (name.starts_with("_foreach_")) name.remove_prefix(std::string_view("_foreach_").size());
-  if (name.ends_with('_')) name.remove_suffix(1);
-  return exact.contains(name) || name.starts_with("empty") || name.starts_with("new_") ||
-         name.ends_with("_like");
-}
-
 bool is_matmul(std::string_view name) {
   return name == "mm" || name == "addmm" || name == "bmm" || name == "baddbmm" || name == "mv" ||
          name == "addmv" || name == "matmul" || name == "linear";
@@ -85,7 +65,7 @@ double amplitude(std::string_view name, const std::vector<at::Tensor>& inputs,
   const DType dtype = view_of(output).dtype;
   if (info(dtype).size == 2) return info(dtype).eps;  // Half types sum in float32.
   const double ulps = std::max(4.0, std::sqrt(terms(name, inputs, output)) / 4);
-  return std::max(ulps * info(dtype).eps, dtype == DType::Float32 ? reduced_eps(name, output) : 0);
+  return std::max(ulps * info(dtype).eps, rounding_eps(name, output));
 }
 
 // Up to which magnitude whole numbers stay, and no value crosses one, so that masks, counts and
@@ -143,8 +123,33 @@ void shake(const at::Tensor& tensor, const std::vector<at::Tensor>& inputs, doub
 
 }  // namespace
 
+// Jitter there would model nothing, and would break backward formulas that look for equal values.
+bool is_exact(std::string_view name) {
+  // clang-format off
+  static const std::set<std::string_view> exact = {
+      "abs", "amax", "amin", "aminmax", "bernoulli", "cat", "ceil", "clamp", "clamp_max",
+      "clamp_min", "clone", "constant_pad_nd", "copy", "cummax", "cummin", "embedding", "fill",
+      "flip", "floor", "full", "gather", "hardtanh", "index", "index_select", "kthvalue",
+      "lift_fresh", "masked_fill", "masked_select", "max", "max_pool2d_with_indices",
+      "max_pool3d_with_indices", "maximum", "median", "min", "minimum", "neg", "normal", "rand",
+      "randn", "relu", "repeat", "resize", "roll", "round", "scalar_tensor", "scatter",
+      "select_backward", "set", "slice_backward", "sort", "stack", "threshold_backward", "topk",
+      "tril", "triu", "uniform", "where", "zero", "_cudnn_rnn_flatten_weight", "_unique2"};
+  // clang-format on
+  if (name.starts_with("_foreach_")) name.remove_prefix(std::string_view("_foreach_").size());
+  if (name.ends_with('_')) name.remove_suffix(1);
+  return exact.contains(name) || name.starts_with("empty") || name.starts_with("new_") ||
+         name.ends_with("_like");
+}
+
+double rounding_eps(std::string_view name, const at::Tensor& output) {
+  const DType dtype = view_of(output).dtype;
+  return std::max(info(dtype).eps, dtype == DType::Float32 ? reduced_eps(name, output) : 0);
+}
+
 void jitter(std::string_view name, const std::vector<at::Tensor>& inputs,
-            const std::vector<at::Tensor>& outputs, std::uint64_t seed, bool mirrored) {
+            const std::vector<at::Tensor>& outputs, std::uint64_t seed, bool mirrored,
+            double least_eps) {
   // A copy that narrows its type rounds, and a compiler may leave that out.
   const bool copies = name == "_to_copy" || name == "copy_";
   if (is_exact(name) && !copies) return;
@@ -156,7 +161,7 @@ void jitter(std::string_view name, const std::vector<at::Tensor>& inputs,
     if (copies && (inputs.empty() || inputs.back().element_size() <= output.element_size()))
       continue;
     if (at::has_internal_overlap(real) == at::MemOverlap::Yes) continue;
-    shake(real, inputs, amplitude(name, inputs, real), seed, mirrored);
+    shake(real, inputs, std::max(amplitude(name, inputs, real), least_eps), seed, mirrored);
   }
 }
 

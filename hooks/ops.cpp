@@ -27,11 +27,12 @@ void observe_kernel(const at::Tensor& tensor, std::string_view name, std::int64_
   }
 }
 
-void attach_kernel(const at::Tensor& tensor, std::string_view name, RecorderId recorder) {
+void attach_kernel(const at::Tensor& tensor, std::string_view name, std::int64_t kind,
+                   RecorderId recorder) {
   if (const auto& node = tensor.grad_fn()) {
     // A tensor's hooks also run when autograd.grad stops at the node; the node's own do not.
-    node->add_tensor_pre_hook(std::make_unique<GradHook>(Site{std::string(name), Kind::Grad},
-                                                         recorder, tensor.output_nr()));
+    node->add_tensor_pre_hook(std::make_unique<GradHook>(
+        Site{std::string(name), static_cast<Kind>(kind)}, recorder, tensor.output_nr()));
   }
 }
 
@@ -40,7 +41,7 @@ void no_observe_kernel(const at::Tensor& /*tensor*/, std::string_view /*name*/,
                        const std::optional<at::Tensor>& /*unless*/) {}
 
 void no_attach_kernel(const at::Tensor& /*tensor*/, std::string_view /*name*/,
-                      RecorderId /*recorder*/) {}
+                      std::int64_t /*kind*/, RecorderId /*recorder*/) {}
 
 template <typename Kernel>
 auto find_op(const char* name) {
@@ -99,15 +100,14 @@ void observe_together(std::span<const Sighting> all, RecorderId id, std::functio
   recorder->flush();
 }
 
-void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId id) {
-  const Site site{name, Kind::Grad};
+void observe_grad(const at::Tensor& tensor, const Site& site, RecorderId id) {
   const auto recorder = find_recorder(id);
   if (!recorder || !recorder->selects(site)) return;
   const std::optional<std::string> what = why_unreadable(tensor);
   if (what && !may_have_parts(tensor, site.kind)) {
     recorder->refuse(site, *what);
   } else {
-    attach_kernel(tensor, name, id);
+    attach_kernel(tensor, site.name, static_cast<std::int64_t>(site.kind), id);
   }
 }
 
@@ -118,7 +118,7 @@ void hide_probes_from_only_mode(bool hidden) {
 // NOLINTBEGIN: torch's registration macros.
 TORCH_LIBRARY(gradaudit, library) {
   library.def("observe(Tensor tensor, str name, int kind, int recorder, Tensor? unless) -> ()");
-  library.def("observe_grad(Tensor tensor, str name, int recorder) -> ()");
+  library.def("observe_grad(Tensor tensor, str name, int kind, int recorder) -> ()");
 }
 
 TORCH_LIBRARY_IMPL(gradaudit, CompositeExplicitAutograd, library) {

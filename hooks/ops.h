@@ -1,7 +1,7 @@
 // Probes are ops of the dispatcher, so that op tapes and torch.compile see them:
 //
 //   gradaudit::observe(Tensor tensor, str name, int kind, int recorder, Tensor? unless) -> ()
-//   gradaudit::observe_grad(Tensor tensor, str name, int recorder) -> ()
+//   gradaudit::observe_grad(Tensor tensor, str name, int kind, int recorder) -> ()
 //
 // The functions here do what those ops do, and tell the recorder of tensors that it cannot read.
 // They go through the dispatcher only where that makes a difference.
@@ -33,7 +33,7 @@ void observe_together(std::span<const Sighting> all, RecorderId id,
 
 // Records the gradient that reaches a tensor that is no leaf, by a hook on the node that made it.
 // An inserted node would forbid in-place ops on the tensor, and reorder sums of gradients.
-void observe_grad(const at::Tensor& tensor, const std::string& name, RecorderId id);
+void observe_grad(const at::Tensor& tensor, const Site& site, RecorderId id);
 
 // For a dispatch mode that has no use for probes: while it is the only one, they pass it by. This
 // spans threads, as autograd does.

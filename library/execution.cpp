@@ -112,7 +112,7 @@ at::Tensor Run::probe(const at::Tensor& tensor, const std::string& name) {
   state_->facts.names.insert(name);
   if (state_->is_probing()) {
     observe(tensor, {name, Kind::Value}, kAuditRecorder);
-    observe_grad(tensor, name, kAuditRecorder);
+    observe_grad(tensor, {name, Kind::Grad}, kAuditRecorder);
     state_->hook(tensor, {name, Kind::Grad});
   }
   return tensor;

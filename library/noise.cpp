@@ -23,6 +23,7 @@ struct {
   std::atomic<std::uint64_t> step_seed;
   std::atomic<std::uint64_t> calls;
   std::atomic<bool> mirrored;
+  std::atomic<double> least_eps = 0;
   c10::Synchronized<std::unordered_map<c10::OperatorName, std::shared_ptr<Signature>>> signatures;
 } current;
 
@@ -46,7 +47,8 @@ void run_and_jitter(const c10::OperatorHandle& op, c10::Stack* stack) {
   // With a version counter of its own, so that autograd sees no change.
   for (at::Tensor& output : outputs) output = output.variable_data();
   jitter(call.op().name, call.tensors(), outputs,
-         c10::get_hash(current.step_seed.load(), ++current.calls), current.mirrored);
+         c10::get_hash(current.step_seed.load(), ++current.calls), current.mirrored,
+         current.least_eps);
 }
 
 }  // namespace
@@ -56,6 +58,7 @@ Jittering::Jittering(const std::optional<Jitter>& jitter, int step)
   if (!jitter || !active_) return;
   current.step_seed = c10::get_hash(jitter->seed(), step);
   current.calls = 0;
+  current.least_eps = jitter->least_eps;
   // An op may have been registered anew since.
   current.signatures.withLock([](auto& known) { known.clear(); });
   current.mirrored = jitter->mirrored();

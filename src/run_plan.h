@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "src/log.h"
 #include "src/site.h"
@@ -25,6 +26,7 @@ struct Jitter {
   int number = 0;  // Of the noise run, from 0. The second of each pair mirrors the first.
   std::uint64_t audit_seed = 0;
   int first_step = 0;
+  double least_eps = 0;  // Each op is moved as if its type were no finer than this.
 
   [[nodiscard]] std::uint64_t seed() const { return audit_seed + number / 2; }
   [[nodiscard]] bool mirrored() const { return number % 2 == 1; }
@@ -32,6 +34,21 @@ struct Jitter {
 
 // Before a fault stands, this many pairs of noise runs must have reached its step.
 inline constexpr int kNoisePairs = 4;
+
+// Which of its tensors a candidate keeps for local judging.
+struct Anchoring {
+  int last_step = 0;
+  std::optional<std::set<Site>> sites;  // Absent for all.
+  std::string set;                      // Their folder among the audit's temporary files.
+
+  [[nodiscard]] bool has(const Site& site) const { return !sites || sites->contains(site); }
+};
+
+// At each probe, an eager run measures its own tensor, and goes on with the candidate's.
+struct Following {
+  std::string set;
+  int dither = 0;  // From 1, the seed of what is added to the anchors, as other rounding would.
+};
 
 inline constexpr const char* kLoss = "the loss";
 
@@ -50,13 +67,17 @@ struct RunPlan {
   // Record all ops too, with the fingerprints of their tensors, from the end of the step before
   // this one.
   std::optional<int> tape_from;
-  std::set<std::string> writes;  // Probe the unwatched tensors that these calls write.
-  bool probe_losses = false;     // Probe the tensor that each backward starts from, as `kLoss`.
+  std::set<std::string> writes;    // Probe the unwatched tensors that these calls write.
+  bool probe_losses = false;       // Probe the tensor that each backward starts from, as `kLoss`.
+  bool probe_input_grads = false;  // It takes a view of each input, which may reorder sums.
+  std::optional<Anchoring> anchoring;
+  std::vector<std::string> saved_calls;  // Modules to save for a reproduction, in the last step.
 
   // Interventions: how the run departs from the loop as written. Python has a context manager for
   // each.
   std::optional<Stage> stage;
   std::optional<Jitter> jitter;
+  std::optional<Following> following;
   // Code that asks is told that it is being captured, where the candidate replayed: in those calls
   // of captured functions, or for a loop that captures by itself, in these steps.
   std::optional<std::set<int>> capturing_steps;
@@ -66,7 +87,8 @@ struct RunPlan {
   // Whether nothing of ours could make the loop raise. A reference is eager by definition.
   [[nodiscard]] bool is_as_written() const {
     return !tape_from && writes.empty() && !probe_losses && loss_factor == 1 && !jitter &&
-           !capturing_steps && !without_dropout && (!stage || role == Role::Reference);
+           !capturing_steps && !without_dropout && !probe_input_grads && !anchoring && !following &&
+           (!stage || role == Role::Reference);
   }
 };
 

@@ -17,14 +17,16 @@ enum class Kind : std::uint8_t {
   AccumulatedGrad,
   FinalGrad,
   State,
+  InputGrad,  // What a module's backward gives to its input. Only local judging has it probed.
   // `.grad` at the end of a step: the final_grad of a parameter without an optimizer, and all that
   // a bare run sees of gradients. Users know it as final_grad.
   SurvivingGrad,
 };
 
 // The kinds that users name, in the order of the enum.
-inline constexpr auto kKindNames = std::to_array<std::string_view>(
-    {"input", "value", "grad", "param_grad", "accumulated_grad", "final_grad", "state"});
+inline constexpr auto kKindNames =
+    std::to_array<std::string_view>({"input", "value", "grad", "param_grad", "accumulated_grad",
+                                     "final_grad", "state", "input_grad"});
 
 inline Kind public_kind(Kind kind) {
   return kind == Kind::SurvivingGrad ? Kind::FinalGrad : kind;
@@ -42,8 +44,13 @@ inline bool is_gradient(Kind kind) {
   return !is_forward(kind) && kind != Kind::State;
 }
 
+inline bool is_of_activation(Kind kind) {
+  return is_forward(kind) || kind == Kind::Grad || kind == Kind::InputGrad;
+}
+
 inline bool is_parameter_gradient(Kind kind) {
-  return is_gradient(kind) && kind != Kind::Grad;
+  return kind == Kind::ParamGrad || kind == Kind::AccumulatedGrad ||
+         public_kind(kind) == Kind::FinalGrad;
 }
 
 struct Site {

@@ -64,6 +64,16 @@ std::string scientific(double value) {
   return concat(std::scientific, std::setprecision(1), value);
 }
 
+std::string percent(double share) {
+  const int decimals = std::max(1 - static_cast<int>(std::floor(std::log10(100 * share))), 0);
+  const double unit = std::pow(10, -decimals);
+  std::string text =
+      concat(std::fixed, std::setprecision(decimals), std::ceil(100 * share / unit - 1e-9) * unit);
+  if (decimals > 0) text.erase(text.find_last_not_of('0') + 1);
+  if (text.ends_with('.')) text.pop_back();
+  return text + "%";
+}
+
 std::string decimal(double value) {
   if (std::isnan(value)) return "nan";
   std::array<char, 32> digits{};

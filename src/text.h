@@ -39,6 +39,9 @@ std::string counted(std::uint64_t count, std::string_view noun);
 // "2.1e-02"
 std::string scientific(double value);
 
+// "0.45%", "12%", "0.00038%": with two digits, rounded up.
+std::string percent(double share);
+
 // "0.01" for 0.1 * 0.1, "2.0", "1e-08": with up to 15 digits.
 std::string decimal(double value);
 

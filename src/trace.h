@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "src/backend.h"
+#include "src/measurement.h"
 #include "src/record.h"
 #include "src/source.h"
 #include "src/tape.h"
@@ -41,6 +42,11 @@ struct Failure {
   bool is_of_emulation = false;  // A real graph might hold what the replay backend refused.
 };
 
+struct GraphBreak {
+  std::optional<Source> source;
+  std::string reason;
+};
+
 // What torch.compile did in one run.
 struct Compilation {
   int graphs = 0;
@@ -48,6 +54,7 @@ struct Compilation {
   int skipped_cuda_graphs = 0;
   int graphs_run = 0;              // Those of `graphs` that ran in a compared step or a capture,
   std::set<std::string> backends;  // and who compiled them, such as "inductor".
+  std::vector<GraphBreak> breaks;  // Each line and reason once.
 };
 
 // How a function from run.capture fared under a backend that makes graphs.
@@ -120,6 +127,7 @@ struct Trace {
   Tape tape;                  // Empty unless the run's plan asked for one.
   std::vector<Record> start;  // State before the first compared step.
   std::vector<Step> steps;
+  std::vector<Measurement> measurements;   // Of a run that follows anchors.
   std::map<Site, std::string> unreadable;  // With what kind of tensor each was.
   std::uint64_t lost = 0;                  // The most observations that one step lost.
   std::uint64_t lost_values = 0;

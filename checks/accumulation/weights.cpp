@@ -278,6 +278,17 @@ double shift_of_weights(const std::vector<Window>& windows, const std::vector<Wi
   return shift;
 }
 
+std::optional<double> resolution_of(const std::vector<Window>& windows,
+                                    const std::vector<Window>& whole, double rounding) {
+  const std::optional<Weighing> found = weigh(windows, whole);
+  if (!found) return std::nullopt;
+  double resolution = std::max({kSmallestFault, rounding, found->fit.residual});
+  for (const double error : found->fit.errors) {
+    resolution = std::max(resolution, kStandardErrors * error / std::fabs(found->scale));
+  }
+  return resolution;
+}
+
 bool has_fit(const std::vector<Window>& windows, const std::vector<Window>& whole) {
   return weigh(windows, whole).has_value();
 }

@@ -41,6 +41,10 @@ bool may_be_clipped(const std::vector<Window>& windows, const std::vector<Window
 double shift_of_weights(const std::vector<Window>& windows, const std::vector<Window>& whole,
                         const std::vector<Window>& other);
 
+// The share by which a weight must be off for `check_weights` to find it. Nothing without a fit.
+std::optional<double> resolution_of(const std::vector<Window>& windows,
+                                    const std::vector<Window>& whole, double rounding);
+
 // Whether some weights of the contributions give the whole batch's gradient.
 bool has_fit(const std::vector<Window>& windows, const std::vector<Window>& whole);
 

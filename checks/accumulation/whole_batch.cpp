@@ -61,6 +61,9 @@ std::optional<Finding> WholeBatch::first_wrong(const std::vector<Window>& window
   const double rounding = rounding_of(windows, wholes, step);
   std::optional<Finding> finding = mixes ? check_size(windows, wholes, step.index)
                                          : check_weights(windows, wholes, step.index, rounding);
+  if (const auto resolution = mixes ? std::nullopt : resolution_of(windows, wholes, rounding)) {
+    resolutions_.push_back(*resolution);
+  }
   const bool is_plain = finding.has_value();
   if (!finding) finding = hidden_factor(windows, wholes, step, rounding);
   // Random draws can bring about any weights.

@@ -30,6 +30,9 @@ class WholeBatch {
   // If clipping may have hidden a factor in some step, and no run could tell.
   [[nodiscard]] const std::optional<Obstacle>& obstacle() const { return obstacle_; }
 
+  // Of each fit so far.
+  [[nodiscard]] const std::vector<double>& resolutions() const { return resolutions_; }
+
  private:
   // One step's windows in both runs.
   struct Sides {
@@ -66,6 +69,7 @@ class WholeBatch {
   std::optional<Unclipped> unclipped_;
   bool has_asked_unclipped_ = false;
   std::optional<Obstacle> obstacle_;
+  std::vector<double> resolutions_;
 };
 
 }  // namespace gradaudit

@@ -127,7 +127,7 @@ Alignment align(std::span<const Record> reference, std::span<const Record> candi
   std::vector<Pair> matched;
   for (auto& [site, group] : groups) {
     if (site.kind == Kind::ParamGrad) drop_partial_sums(group);
-    pair_up(group, reordered && (is_forward(site.kind) || site.kind == Kind::Grad), matched);
+    pair_up(group, reordered && is_of_activation(site.kind), matched);
   }
   Records of_reference(reference.size());
   Records of_candidate(candidate.size());

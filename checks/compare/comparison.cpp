@@ -21,12 +21,13 @@ struct ParameterEvidence {
 class Comparer {
  public:
   Comparer(const Config& config, const Trace& reference, const Trace& candidate, const Noise& noise,
-           Pairing pairing, const Comparison* probed)
+           Pairing pairing, const Local& local, const Comparison* probed)
       : config_(config),
         reference_(reference),
         candidate_(candidate),
         noise_(noise),
         pairing_(pairing),
+        local_(local),
         probed_(probed) {}
 
   Comparison run() && {
@@ -77,18 +78,10 @@ class Comparer {
     for (const Pair& pair : alignment.pairs) {
       const std::optional<Tolerance>& tolerance = tolerance_of(pair.either().site);
       if (!tolerance) continue;
-      Judgement judgement;
-      judgement.mismatch =
+      Outcome& outcome = outcomes.emplace_back(Outcome{pair, {}, step, before_step});
+      outcome.mismatch =
           pair.reference != nullptr ? Mismatch::OnlyInReference : Mismatch::OnlyInCandidate;
-      if (pair.whole())
-        judgement = judge(*pair.reference, *pair.candidate, *tolerance, noise_.of(pair.reference));
-      if (pair.whole() && judgement.mismatch == Mismatch::None && is_compiled_result(pair)) {
-        if (pair.reference->device != pair.candidate->device) judgement.mismatch = Mismatch::Device;
-        if (pair.reference->requires_grad != pair.candidate->requires_grad) {
-          judgement.mismatch = Mismatch::RequiresGrad;
-        }
-      }
-      outcomes.push_back({pair, judgement, step, before_step});
+      if (pair.whole()) judge_pair(outcome, *tolerance);
     }
     if (!before_step) drop_overflows(outcomes, step);
     gather_evidence(outcomes);
@@ -97,8 +90,36 @@ class Comparer {
     }
     if (is_bare()) return;
     for (const Record* record : alignment.surplus) {
-      if (tolerance_of(record->site)) result_.one_sided.insert(record->site);
+      if (record->site.kind != Kind::InputGrad && tolerance_of(record->site))
+        result_.one_sided.insert(record->site);
     }
+  }
+
+  void judge_pair(Outcome& outcome, const Tolerance& tolerance) const {
+    const Record& expected = *outcome.reference;
+    const Record& got = *outcome.candidate;
+    static_cast<Judgement&>(outcome) =
+        judge(expected, got, tolerance, noise_.of(&expected), pairing_.narrower_eps > 0);
+    if (tolerance.mode == Tolerance::Mode::Auto && outcome.mismatch != Mismatch::DType) {
+      outcome.local = local_.of(&got);
+    }
+    if (const LocalJudgement* local = outcome.local) {
+      const bool is_wrong = local->ruling == LocalJudgement::Ruling::Wrong && !outcome.bitwise;
+      outcome.is_local = is_wrong || local->ruling == LocalJudgement::Ruling::Agrees;
+      if (outcome.is_local) {
+        // An outcome's numbers are shares of the whole tensor, also where its change was measured.
+        const Measurement& measured = local->measured;
+        const double share = measured.is_of_change ? info(got.dtype).eps / measured.eps : 1;
+        static_cast<Judgement&>(outcome) = {
+            .mismatch = is_wrong ? Mismatch::Values : Mismatch::None,
+            .bitwise = outcome.bitwise,
+            .error = outcome.bitwise ? 0 : share * measured.candidate.error,
+            .limit = share * local->limits.error};
+      }
+    }
+    if (outcome.faulty() || !is_compiled_result(outcome)) return;
+    if (expected.device != got.device) outcome.mismatch = Mismatch::Device;
+    if (expected.requires_grad != got.requires_grad) outcome.mismatch = Mismatch::RequiresGrad;
   }
 
   // Rounding decides which elements overflow, and a GradScaler throws the whole gradient away.
@@ -149,7 +170,9 @@ class Comparer {
       if (outcome.faulty()) result_.unlike_leftovers.insert(site.name);
       return false;
     }
-    if (outcome.whole() && site.kind == Kind::Input && outcome.faulty()) {
+    // The outputs agree with an input that was replaced, whatever is wrong with it.
+    const bool was_replaced = outcome.local != nullptr && outcome.local->measured.was_replaced;
+    if (outcome.whole() && site.kind == Kind::Input && outcome.faulty() && !was_replaced) {
       // A model may build its mask in another form while it is captured.
       const auto outputs = outputs_agree_.find(base_name(site));
       if (outputs == outputs_agree_.end() || !outputs->second) return true;
@@ -157,6 +180,7 @@ class Comparer {
       return false;
     }
     if (outcome.whole()) return true;
+    if (site.kind == Kind::InputGrad) return false;
     if (is_bare() && site.kind != Kind::State && site.kind != Kind::SurvivingGrad) return false;
     if (is_bare() && probed_->one_sided.contains(site)) return false;
     if (absence_is_fault(outcome)) return true;
@@ -168,7 +192,7 @@ class Comparer {
     const Site& site = outcome.site();
     const bool in_reference = outcome.reference != nullptr;
     const Trace& lacking = in_reference ? candidate_ : reference_;
-    if (is_forward(site.kind) || site.kind == Kind::Grad) return false;
+    if (is_of_activation(site.kind)) return false;
     if (outcome.either().fingerprint.is_zero() || lacking.unreadable.contains(site)) return false;
     if (noise_.comes_and_goes(site)) return false;
     // There it is a tensor subclass, whose parts have names of their own.
@@ -194,6 +218,7 @@ class Comparer {
   const Trace& candidate_;
   const Noise& noise_;
   const Pairing pairing_;
+  const Local& local_;
   const Comparison* probed_;
   Comparison result_;
   SiteMap<std::optional<Tolerance>> tolerances_;
@@ -214,13 +239,14 @@ bool Comparison::bitwise() const {
 }
 
 Comparison compare(const Config& config, const Trace& reference, const Trace& candidate,
-                   const Noise& noise, Pairing pairing) {
-  return Comparer(config, reference, candidate, noise, pairing, nullptr).run();
+                   const Noise& noise, Pairing pairing, const Local& local) {
+  return Comparer(config, reference, candidate, noise, pairing, local, nullptr).run();
 }
 
 Comparison compare_bare(const Config& config, const Trace& reference, const Trace& bare,
-                        const Comparison& probed, const Noise& noise, Pairing pairing) {
-  return Comparer(config, reference, bare, noise, pairing, &probed).run();
+                        const Comparison& probed, const Noise& noise, Pairing pairing,
+                        const Local& local) {
+  return Comparer(config, reference, bare, noise, pairing, local, &probed).run();
 }
 
 }  // namespace gradaudit

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "checks/compare/alignment.h"
+#include "checks/compare/local.h"
 #include "checks/compare/noise.h"
 #include "checks/compare/tolerance.h"
 #include "src/config/config.h"
@@ -16,6 +17,9 @@ namespace gradaudit {
 struct Outcome : Pair, Judgement {
   int step = 0;
   bool before_step = false;  // State before the first compared step.
+  // What local judging measured of it, and whether that gave the judgement.
+  const LocalJudgement* local = nullptr;
+  bool is_local = false;
 
   [[nodiscard]] const Site& site() const { return either().site; }
   [[nodiscard]] bool faulty() const { return mismatch != Mismatch::None; }
@@ -28,6 +32,8 @@ struct Pairing {
   // Both are one loop, compiled by the backend on one side. Its results should be alike in every
   // way.
   bool compiles_same_loop = false;
+  // If an eager candidate computes in a narrower type than its reference: the eps of that.
+  double narrower_eps = 0;
 };
 
 struct Comparison {
@@ -45,10 +51,11 @@ struct Comparison {
 };
 
 Comparison compare(const Config& config, const Trace& reference, const Trace& candidate,
-                   const Noise& noise = {}, Pairing pairing = {});
+                   const Noise& noise = {}, Pairing pairing = {}, const Local& local = {});
 
 // For a bare run, of which little is seen. `probed` is the comparison of the probed candidate.
 Comparison compare_bare(const Config& config, const Trace& reference, const Trace& bare,
-                        const Comparison& probed, const Noise& noise = {}, Pairing pairing = {});
+                        const Comparison& probed, const Noise& noise = {}, Pairing pairing = {},
+                        const Local& local = {});
 
 }  // namespace gradaudit

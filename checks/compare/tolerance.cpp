@@ -51,7 +51,7 @@ bool within_noise(const Record& reference, const Record& candidate, const Distan
     result.limit = noise.error > 0 ? INFINITY : 0;
     return noise.error > 0 && gap.error <= kNoiseMargin * noise.error;
   }
-  const double usual = std::max(noise.error, info(reference.dtype).eps);
+  const double usual = std::max(noise.error, info(candidate.dtype).eps);
   result.limit = kNoiseMargin * usual;
   const double drift = norm_change(reference.fingerprint, candidate.fingerprint) / gap.scale;
   // Equal elements round alike, so a norm may move as far as noise moves the whole tensor.
@@ -75,14 +75,22 @@ Judgement judge_erratic(const Fingerprint& expected, const Fingerprint& got, con
 
 }  // namespace
 
+bool is_narrower(const Record& reference, const Record& candidate) {
+  const auto& wide = info(reference.dtype);
+  const auto& narrow = info(candidate.dtype);
+  return is_floating(reference.dtype) && narrow.scalars == wide.scalars && narrow.eps > wide.eps;
+}
+
 Judgement judge(const Record& reference, const Record& candidate, const Tolerance& tolerance,
-                const Wobble* noise) {
+                const Wobble* noise, bool may_be_narrower) {
+  const bool has_its_type =
+      reference.dtype == candidate.dtype || (may_be_narrower && is_narrower(reference, candidate));
   if (tolerance.mode != Tolerance::Mode::Auto) noise = nullptr;
-  if (noise != nullptr && noise->erratic && reference.dtype == candidate.dtype) {
+  if (noise != nullptr && noise->erratic && has_its_type) {
     return judge_erratic(reference.fingerprint, candidate.fingerprint, *noise);
   }
   if (reference.shape != candidate.shape) return {.mismatch = Mismatch::Shape};
-  if (reference.dtype != candidate.dtype) return {.mismatch = Mismatch::DType};
+  if (!has_its_type) return {.mismatch = Mismatch::DType};
   const Fingerprint& expected = reference.fingerprint;
   const Fingerprint& got = candidate.fingerprint;
   const bool exact_values = have_values(reference, candidate);

@@ -40,8 +40,11 @@ struct Judgement {
   bool needs_values = false;
 };
 
+// Whether the candidate has a narrower floating-point type.
+bool is_narrower(const Record& reference, const Record& candidate);
+
 // `noise` is what noise runs showed of this record. Without it, `auto` means `exact`.
 Judgement judge(const Record& reference, const Record& candidate, const Tolerance& tolerance,
-                const Wobble* noise = nullptr);
+                const Wobble* noise = nullptr, bool may_be_narrower = false);
 
 }  // namespace gradaudit

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "checks/runs/following.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -58,7 +59,7 @@ const StageText& last_stage(const Facts& facts) {
 
 // The nodes that make an activation or its gradient, or for a parameter, its module's backward.
 const AtenNodes* nodes_at(const Site& site, const Facts& facts) {
-  const bool is_activation = is_forward(site.kind) || site.kind == Kind::Grad;
+  const bool is_activation = is_of_activation(site.kind);
   const std::size_t dot = site.name.rfind('.');
   const std::string module = dot == std::string::npos ? "model" : site.name.substr(0, dot);
   const auto& all = is_activation ? facts.nodes_before : facts.nodes_after;
@@ -78,6 +79,21 @@ void add_nodes(const Site& site, const Facts& facts, Finding& finding) {
   if (!finding.source) finding.source = nodes->source;
 }
 
+// A fault at the edge of its limit may fall just inside it in another run, and is the same fault.
+bool shows_fault(const Side& side, const Outcome& fault) {
+  return std::ranges::any_of(side.comparison.outcomes, [&fault](const Outcome& other) {
+    const bool is_there = other.reference == fault.reference;
+    if (fault.is_local && is_there && other.local != nullptr) {
+      return is_as_large(other.local->measured.candidate, *fault.local, kSameFault);
+    }
+    if (is_there && other.faulty()) return true;
+    // These are judged without noise runs, so any rounding is a fault then.
+    if (fault.error == 0 || fault.is_local) return false;
+    if (other.local != nullptr && !is_there) return false;
+    return other.faulty() || (is_there && other.error >= kSameFault * fault.error);
+  });
+}
+
 }  // namespace
 
 void name_stage(const Config& config, Runs& runs, const Baseline& baseline, const Root& root,
@@ -85,27 +101,19 @@ void name_stage(const Config& config, Runs& runs, const Baseline& baseline, cons
   const Facts& facts = root.side->trace->facts;
   if (facts.compilation.graphs == 0 || root.outcome->before_step) return;
   if (finding.cause == Cause::Nondeterministic) return;  // Any stage may be spared by chance.
-  const auto run = [&](Role role, std::optional<Stage> stage, const std::string& name) {
-    RunPlan plan = baseline.plan(role, "candidate, compiled up to " + name);
-    plan.last_step = root.outcome->step;
-    plan.stage = stage;
-    return runs.run(std::move(plan));
+  const auto plan = [&](Role role, Stage stage, const std::string& name) {
+    RunPlan made = baseline.plan(role, "candidate, compiled up to " + name);
+    made.last_step = root.outcome->step;
+    made.stage = stage;
+    return made;
   };
-  const auto shows_fault = [&](const Trace& trace) {
-    const Comparison comparison = baseline.compare_as(config, root.side->role, trace);
-    // A fault at the edge of its limit may fall just inside it here, and is the same fault.
-    const Outcome& fault = *root.outcome;
-    return std::ranges::any_of(comparison.outcomes, [&fault](const Outcome& other) {
-      if (other.reference == fault.reference && other.faulty()) return true;
-      // Other properties are judged without noise runs, so any rounding is a fault then.
-      if (fault.error == 0) return false;
-      return other.faulty() ||
-             (other.reference == fault.reference && other.error >= kSameFault * fault.error);
-    });
+  const auto run = [&](Stage stage, const std::string& name) {
+    return judge_variant(config, runs, baseline, root, plan(root.side->role, stage, name));
   };
-  TracePtr before = run(root.side->role, Stage::None, "nothing");
+  const Side uncompiled = run(Stage::None, "nothing");
+  TracePtr before = uncompiled.trace;
   if (!before) return;
-  if (shows_fault(*before)) {
+  if (shows_fault(uncompiled, *root.outcome)) {
     finding.evidence["stage"] = facts.replays.empty() ? Json() : Json(kCudaGraphs.key);
     finding.details.push_back(
         {"stage", "not the compiler: the fault stays when nothing is compiled"});
@@ -117,16 +125,17 @@ void name_stage(const Config& config, Runs& runs, const Baseline& baseline, cons
   const StageText* culprit = &last_stage(facts);
   TracePtr with_nodes;
   for (const StageText& stage : kStages) {
-    if (&stage == culprit) break;
+    if (&stage == culprit || !stage.stage) break;
     if (stage.stage == Stage::Inductor && !backends.contains("inductor")) break;
-    const TracePtr trace = run(root.side->role, stage.stage, stage.key);
-    if (!trace) return;
-    if (stage.stage == Stage::AotAutograd && root.side->role != Role::Bare) with_nodes = trace;
-    if (shows_fault(*trace)) {
+    const Side staged = run(*stage.stage, stage.key);
+    if (!staged.trace) return;
+    if (stage.stage == Stage::AotAutograd && root.side->role != Role::Bare)
+      with_nodes = staged.trace;
+    if (shows_fault(staged, *root.outcome)) {
       culprit = &stage;
       break;
     }
-    before = trace;
+    before = staged.trace;
   }
   // A run that stopped short of the fault does not show that its stage is free of it.
   if (const auto& failure = before->facts.failure) {
@@ -143,7 +152,8 @@ void name_stage(const Config& config, Runs& runs, const Baseline& baseline, cons
     finding.cause = Cause::WrongForward;
     finding.message = "compiled code computes this input, and it is the first tensor that differs";
   }
-  if (!with_nodes) with_nodes = run(Role::Candidate, Stage::AotAutograd, "its ATen graphs");
+  if (!with_nodes)
+    with_nodes = runs.run(plan(Role::Candidate, Stage::AotAutograd, "its ATen graphs"));
   if (with_nodes) add_nodes(root.outcome->site(), with_nodes->facts, finding);
 }
 

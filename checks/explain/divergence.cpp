@@ -62,6 +62,10 @@ void name_phase(const Outcome& fault, const Comparison& comparison, bool has_gra
     finding.cause = Cause::WrongUpdate;
     finding.message = "the backward gave the right gradient, but it differs at the update";
     finding.fix = "look at what happens to .grad after the backward: clipping, scaling, clearing";
+  } else if (kind == Kind::InputGrad) {
+    finding.cause = Cause::WrongBackward;
+    finding.message = "this module's backward gives its input a wrong gradient";
+    finding.fix = "look at this module's backward: its formula, its hooks, and what it saves";
   } else {
     finding.cause = Cause::WrongBackward;
     finding.message = "this gradient is the first tensor that differs";
@@ -177,8 +181,9 @@ Finding describe_divergence(const Outcome& fault, const Comparison& comparison, 
       finding.measure += ", which changes the norm by " + scientific(fault.drift);
       finding.evidence["norm_change"] = fault.drift;
     }
-    if (fault.limit > 0 && fault.drift == 0)
+    if (fault.limit > 0 && fault.drift == 0 && fault.error > fault.limit)
       finding.measure += " against a limit of " + scientific(fault.limit);
+    if (fault.is_local) finding.evidence["local"] = true;
     finding.relative_error = fault.error;
     finding.evidence["limit"] = number(fault.limit);
   }

@@ -6,6 +6,7 @@
 #include "checks/compare/values.h"
 #include "checks/explain/divergence.h"
 #include "checks/explain/op_diff.h"
+#include "checks/explain/pattern.h"
 #include "checks/explain/walk.h"
 #include "src/text.h"
 
@@ -35,7 +36,10 @@ const Record* find_occurrence(const Outcome& fault, int earlier, const Trace& tr
 // Probes change timing and fusion, so each candidate run may show a fault that the other hides.
 void add_probe_effect(const Root& root, const Baseline& baseline, Finding& finding) {
   const auto& outcomes = root.side->comparison.outcomes;
-  const bool in_bare = baseline.bare.comparison.first_fault() != nullptr;
+  // Without noise runs, later steps than the anchors' are not judged.
+  const Outcome* of_bare = baseline.bare.comparison.first_fault();
+  const bool in_bare =
+      of_bare != nullptr && (!root.outcome->is_local || of_bare->step <= root.outcome->step);
   const bool in_probed = baseline.probed.comparison.first_fault() != nullptr;
   const bool bare_could_see = std::ranges::any_of(outcomes, [](const Outcome& outcome) {
     return outcome.faulty() && outcome.site().kind == Kind::State;
@@ -122,7 +126,11 @@ bool Explainer::add_values(const Root& root, Finding& finding) {
   if (finding.reference_repeats == false) {
     finding.details.push_back({"rerun", "the reference gave other values when it ran again"});
   }
-  if (expected != nullptr && got != nullptr && have_values(*expected, *got) &&
+  // These values also hold the rounding of all that came before them.
+  const double whole_error =
+      distance(fault.reference->fingerprint, fault.candidate->fingerprint).relative();
+  const bool shows_it = !fault.is_local || whole_error < 1.5 * fault.error;
+  if (shows_it && expected != nullptr && got != nullptr && have_values(*expected, *got) &&
       expected->shape == got->shape && expected->dtype == got->dtype) {
     add_error_map(finding, map_errors(*expected, *got));
   }
@@ -130,7 +138,8 @@ bool Explainer::add_values(const Root& root, Finding& finding) {
   constexpr double kShareOfFault = 0.1;
   const Judgement itself = judge(*fault.candidate, *got, {.mode = Tolerance::Mode::Exact});
   return itself.mismatch != Mismatch::Values ||
-         itself.error > std::min(kShareOfFault * fault.error, kShareOfFault);
+         itself.error > std::min(kShareOfFault * fault.error, kShareOfFault) +
+                            (fault.is_local ? whole_error / 2 : 0);
 }
 
 Finding Explainer::explain(const Root& root) {
@@ -138,6 +147,7 @@ Finding Explainer::explain(const Root& root) {
   const Facts& facts = root.side->trace->facts;
   Finding finding = describe_divergence(fault, root.side->comparison, !facts.replays.empty());
   const bool wavers = add_values(root, finding);
+  if (fault.local != nullptr && fault.local->excess > 1) add_pattern(*fault.local, finding);
   if (baseline_.has_bare) add_probe_effect(root, baseline_, finding);
   if (!baseline_.noise_failure.empty()) {
     finding.details.push_back(

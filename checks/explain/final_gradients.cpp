@@ -61,6 +61,20 @@ void name_new_hook(const Tape& eager, int step, Finding& finding) {
 
 }  // namespace
 
+Root at_input_grad(const Root& root) {
+  const Outcome& first = *root.outcome;
+  if (first.site().kind != Kind::ParamGrad) return root;
+  const std::size_t dot = first.site().name.rfind('.');
+  const std::string module = dot == std::string::npos ? "model" : first.site().name.substr(0, dot);
+  for (const Outcome& outcome : root.side->comparison.outcomes) {
+    if (outcome.step == first.step && outcome.faulty() && outcome.site().kind == Kind::InputGrad &&
+        base_name(outcome.site()) == module && outcome.is_local == first.is_local) {
+      return {root.side, &outcome};
+    }
+  }
+  return root;
+}
+
 Root nearest_the_loss(const Root& root, const Trace& reference) {
   const Outcome& first = *root.outcome;
   const Step* expected = reference.find_step(first.step);

@@ -7,6 +7,10 @@
 
 namespace gradaudit {
 
+// A module's parameters get their gradients before its input does, but a wrong backward is told
+// best at the input.
+Root at_input_grad(const Root& root);
+
 // Of the parameters that differ as the root does, the one that the backward reaches first.
 Root nearest_the_loss(const Root& root, const Trace& reference);
 

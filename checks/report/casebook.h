@@ -19,6 +19,7 @@ struct Obstacle {
     Comparison,  // What the runs gave cannot be compared.
     Coverage,    // Too little ran.
     Subject,     // What one check is about did not happen.
+    Sharpness,   // All is well, but the limits are wider than `detect`.
   };
 
   std::string message;
@@ -32,6 +33,7 @@ struct Casebook {
   std::vector<Finding> notes_on_a_pass;
   std::vector<Obstacle> obstacles;
   std::vector<Gap> gaps;
+  std::vector<double> resolutions;  // Of each fit of micro-batches' weights to a whole batch.
 };
 
 bool is_allowed(const Config& config, const Finding& finding);

@@ -1,10 +1,8 @@
 #include "checks/report/coverage.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 
-#include "src/median.h"
 #include "src/site_map.h"
 #include "src/text.h"
 
@@ -64,6 +62,7 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
   skipped.reserve(comparison.skipped_steps.size());
   for (const int step : comparison.skipped_steps) skipped.push_back(concat("step ", step));
   add("gradients that overflowed, where both runs skipped the update", skipped);
+  for (Gap& gap : beyond_sensitivity(comparison)) coverage.not_checked.push_back(std::move(gap));
   const auto reads_pinned = [](const Op& op) {
     return op.graph != kNoGraph && !op.escaped && !op.is_view &&
            std::ranges::any_of(op.inputs,
@@ -79,24 +78,6 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
         {"run.watch came after a capture, and that graph has no probes for what it added"});
   }
   return coverage;
-}
-
-double measure_sensitivity(const Comparison& comparison) {
-  if (comparison.bitwise()) return 0;
-  std::vector<double> of_gradients;
-  std::vector<double> of_values;
-  std::vector<double> of_others;
-  for (const Outcome& outcome : comparison.outcomes) {
-    if (!outcome.whole() || outcome.reference->fingerprint.norm == 0) continue;
-    const Kind kind = outcome.site().kind;
-    auto& limits = kind == Kind::Value ? of_values : of_others;
-    (is_gradient(kind) ? of_gradients : limits).push_back(outcome.limit);
-  }
-  for (std::vector<double>* limits : {&of_gradients, &of_values, &of_others}) {
-    if (limits->empty()) continue;
-    return std::min(median(std::move(*limits), Middle::Lower), std::numeric_limits<double>::max());
-  }
-  return 0;
 }
 
 }  // namespace gradaudit

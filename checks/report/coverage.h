@@ -6,6 +6,7 @@
 
 #include "checks/compare/comparison.h"
 #include "checks/report/gap.h"
+#include "checks/report/sensitivity.h"
 
 namespace gradaudit {
 
@@ -18,14 +19,12 @@ struct Coverage {
   std::vector<Gap> not_checked;
   std::set<std::string> changed;  // Each way in which the audited program was not the user's.
   std::vector<Site> one_sided;
+  std::vector<WeakSite> weakest;
+  std::optional<double> bare_sensitivity;  // Absent without a bare run.
   Compilation compilation;  // Of the run without probes, which compiles what the user's would.
 };
 
 Coverage measure_coverage(const Trace& reference, const Trace& candidate,
                           const Comparison& comparison);
-
-// The relative error that half of the compared gradients (values, if there are none) would have
-// shown.
-double measure_sensitivity(const Comparison& comparison);
 
 }  // namespace gradaudit

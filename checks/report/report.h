@@ -29,6 +29,7 @@ struct Survey {
   std::string device;
   bool bitwise = false;
   double sensitivity = 0;
+  bool has_measured_limits = false;  // Whether `auto` gave limits, and not only the config.
   Coverage coverage;
   Grid grid;
 };

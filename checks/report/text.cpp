@@ -56,8 +56,34 @@ std::string coverage_of(const Report& report) {
                    counted(compilation.graph_breaks, "graph break"), ", ",
                    counted(compilation.skipped_cuda_graphs, "skipped CUDA graph"));
   }
-  if (report.sensitivity > 0) return text + "; sensitivity " + scientific(report.sensitivity);
-  return report.obstacles.empty() ? text + "; sensitivity 0" : text;
+  if (report.sensitivity == 0 && !report.obstacles.empty()) return text;
+  text += "; sensitivity " + (report.sensitivity > 0 ? scientific(report.sensitivity) : "0");
+  if (const double bare = coverage.bare_sensitivity.value_or(0);
+      bare > 2 * report.sensitivity && report.verdict == Verdict::Pass) {
+    text += concat(", and ", scientific(bare), " without probes");
+  }
+  return text;
+}
+
+void add_breaks(Lines& out, const std::vector<GraphBreak>& breaks) {
+  constexpr std::size_t kBreaksShown = 5;
+  for (const GraphBreak& found : std::span(breaks).first(std::min(breaks.size(), kBreaksShown))) {
+    const std::optional<Source>& line = found.source;
+    add_line(out, "break",
+             concat(line ? concat(line->file, ":", line->line, "   ") : "", found.reason));
+  }
+  if (breaks.size() > kBreaksShown) {
+    add_line(out, "break", concat(breaks.size() - kBreaksShown, " more are in coverage.breaks"));
+  }
+}
+
+std::string describe(const std::vector<WeakSite>& weakest) {
+  constexpr std::size_t kSitesShown = 3;
+  std::vector<std::string> texts;
+  texts.reserve(weakest.size());
+  for (const auto& [site, limit] : weakest)
+    texts.push_back(concat(describe(site), " ", scientific(limit)));
+  return list_some(texts, kSitesShown);
 }
 
 }  // namespace
@@ -81,6 +107,8 @@ std::vector<Detail> lines_of(const Report& report) {
   }
   add_line(out, "audited", describe(report.subject));
   add_line(out, "covered", coverage_of(report));
+  add_breaks(out, report.coverage.compilation.breaks);
+  if (report.findings.empty()) add_line(out, "weakest", describe(report.coverage.weakest));
   for (const Gap& gap : report.coverage.not_checked) add_line(out, "unseen", gap.in_short());
   add_line(out, "changed", join(report.coverage.changed, "; "));
   return out;

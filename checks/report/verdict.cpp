@@ -4,6 +4,7 @@
 #include <iterator>
 #include <set>
 
+#include "src/median.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -40,6 +41,20 @@ std::vector<Obstacle> deepest(std::vector<Obstacle> obstacles) {
   return obstacles;
 }
 
+std::optional<Obstacle> too_blunt(const Config& config, const Survey& survey) {
+  const std::string said = "the sensitivity is " + scientific(survey.sensitivity);
+  if (survey.sensitivity >= 1) {
+    return Obstacle{
+        said + ": even a doubled gradient could pass",
+        "tighten the tolerance; under auto, compare fewer steps, and seed all that is random"};
+  }
+  if (!survey.has_measured_limits || survey.sensitivity <= config.detect) return std::nullopt;
+  return Obstacle{
+      concat(said, ", so an error of ", percent(config.detect), " could pass"),
+      "compare fewer steps, or watch the modules themselves; to accept that, raise detect",
+      Obstacle::Sort::Sharpness};
+}
+
 }  // namespace
 
 Report decide(const Config& config, Casebook casebook, Survey survey) {
@@ -50,6 +65,11 @@ Report decide(const Config& config, Casebook casebook, Survey survey) {
   report.notes = allowed;
   append(report.notes, std::move(casebook.notes));
   append(report.coverage.not_checked, std::move(casebook.gaps));
+
+  if (!casebook.resolutions.empty()) {
+    report.sensitivity = std::min(report.sensitivity, median(casebook.resolutions));
+  }
+  if (auto obstacle = too_blunt(config, report)) casebook.obstacles.push_back(std::move(*obstacle));
 
   if (!report.findings.empty()) {
     report.verdict = Verdict::Fail;
@@ -67,6 +87,9 @@ Report decide(const Config& config, Casebook casebook, Survey survey) {
     const char* state = report.bitwise ? "equal bit for bit" : "within tolerance";
     report.summary = concat(allowed.empty() ? state : "no finding but the allowed", " in ",
                             counted(report.coverage.steps, "step"));
+    if (report.sensitivity > 0) {
+      report.summary += concat("; an error of ", percent(report.sensitivity), " would have shown");
+    }
   }
   return report;
 }

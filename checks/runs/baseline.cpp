@@ -1,10 +1,14 @@
 #include "checks/runs/baseline.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <unordered_set>
+#include <utility>
 
 #include "checks/compare/pooling.h"
+#include "checks/compare/steps.h"
 #include "checks/report/coverage.h"
+#include "checks/runs/anchors.h"
 #include "checks/runs/repetition.h"
 #include "src/text.h"
 
@@ -21,45 +25,79 @@ bool is_whole_batch(const Config& config, Loops loops, const Trace& reference,
   });
 }
 
-// What the first runs showed to be worth recording.
+double narrower_eps(const Trace& reference, const Trace& candidate) {
+  if (candidate.facts.capture() != Capture::Nothing || candidate.facts.compilation.graphs > 0 ||
+      reference.steps.empty() || candidate.steps.empty()) {
+    return 0;
+  }
+  const double eps = coarsest_eps(candidate.steps[0]);
+  return eps > coarsest_eps(reference.steps[0]) ? eps : 0;
+}
+
+// Then the first runs keep anchors, which spares compiling twice.
+bool expects_rounding(const Config& config, Loops loops) {
+  nlohmann::json backend;
+  if (config.compile) backend = nlohmann::json::parse(config.compile->text)["backend"];
+  const bool is_inductor = backend.is_null() || backend == "inductor";
+  return loops.anchor_bytes > 0 && config.tolerance.mode == Tolerance::Mode::Auto &&
+         capture_of(config.backend.text) == Capture::Compiled && is_inductor &&
+         !(config.has(Check::Accumulation) && loops.has_other_reference);
+}
+
+// What is worth recording beside fingerprints.
 struct Extras {
   std::set<Site> keep;
   std::set<std::string> writes;
+  bool anchors = false;
 
   bool operator==(const Extras&) const = default;
 };
 
 // Nothing if the runner cannot make these runs. The bare run is made only if none is given.
 std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs, const Extras& extras,
-                                TracePtr bare = {}) {
-  Baseline baseline{.writes = extras.writes};
+                                const Side* bare = nullptr) {
+  Baseline baseline{.loops = loops,
+                    .writes = extras.writes,
+                    .has_input_grads = extras.anchors,
+                    .keep = extras.keep,
+                    .notes_layers = config.has(Check::Accumulation) && loops.has_other_reference};
   // A script cannot ask `run.is_reference`, so its own torch.compile is turned off for it.
   if (loops.is_script && !loops.has_other_reference &&
       capture_of(config.backend.text) != Capture::Nothing) {
     baseline.reference_plan.stage = Stage::None;
   }
-  const auto run = [&](Role role, const std::string& purpose) {
-    RunPlan plan =
-        baseline.plan(role, concat(purpose, extras.keep.empty() ? "" : ", keeping values",
-                                   extras.writes.empty() ? "" : ", with unwatched tensors"));
-    plan.keep = extras.keep;
-    plan.note_layers =
-        role != Role::Bare && config.has(Check::Accumulation) && loops.has_other_reference;
-    plan.tape_captures = role == Role::Candidate;
-    return runs.run(std::move(plan));
+  const auto plan = [&](Role role, const std::string& purpose) {
+    return baseline.full_plan(role,
+                              concat(purpose, extras.keep.empty() ? "" : ", keeping values",
+                                     extras.writes.empty() ? "" : ", with unwatched tensors"));
   };
-  baseline.reference = run(Role::Reference, "reference");
-  baseline.probed.trace = run(Role::Candidate, "candidate");
-  if (!baseline.reference || !baseline.probed.trace) return std::nullopt;
-  if (!bare) bare = run(Role::Bare, "candidate without probes");
-  if (bare) {
-    baseline.bare.trace = std::move(bare);
+  baseline.reference = runs.run(plan(Role::Reference, "reference"));
+  if (!baseline.reference || (extras.anchors && baseline.reference->facts.failure))
+    return std::nullopt;
+  const std::vector<Anchoring> windows = extras.anchors
+                                             ? plan_windows(*baseline.reference, loops.anchor_bytes)
+                                             : std::vector<Anchoring>();
+  const auto run = [&](Side& side, const std::string& purpose) {
+    RunPlan made = plan(side.role, purpose);
+    if (!windows.empty()) made = with_anchors(std::move(made), side.role, windows[0]);
+    side.kept = made.anchoring;
+    return runs.run(std::move(made));
+  };
+  baseline.probed.trace = run(baseline.probed, "candidate");
+  if (!baseline.probed.trace || (extras.anchors && baseline.probed.trace->facts.failure))
+    return std::nullopt;
+  if (bare != nullptr) baseline.bare.kept = bare->kept;
+  if (TracePtr trace =
+          bare != nullptr ? bare->trace : run(baseline.bare, "candidate without probes")) {
+    baseline.bare.trace = std::move(trace);
     baseline.has_bare = true;
   }
+  if (extras.anchors && baseline.bare.trace->facts.failure) return std::nullopt;
   const Trace& candidate = *baseline.probed.trace;
   baseline.pairing = {.whole_batch = is_whole_batch(config, loops, *baseline.reference, candidate),
                       .compiles_same_loop = !loops.has_other_reference &&
-                                            candidate.facts.capture() == Capture::Compiled};
+                                            candidate.facts.capture() == Capture::Compiled,
+                      .narrower_eps = narrower_eps(*baseline.reference, candidate)};
   baseline.compare(config);
   return baseline;
 }
@@ -78,21 +116,31 @@ std::set<Site> undecided_sites(const Baseline& baseline) {
 }  // namespace
 
 RunPlan Baseline::plan(Role role, std::string purpose) const {
-  RunPlan made = role == Role::Reference ? reference_plan : RunPlan{.role = role};
+  if (role == Role::Bare) return {.role = role, .purpose = std::move(purpose)};
+  RunPlan made = role == Role::Reference ? reference_plan : probed_plan;
   made.purpose = std::move(purpose);
-  if (role != Role::Bare) made.writes = writes;
+  made.writes = writes;
+  made.probe_input_grads = has_input_grads;
   return made;
 }
 
-Comparison Baseline::compare_as(const Config& config, Role role, const Trace& trace) const {
-  return role == Role::Bare
-             ? compare_bare(config, *reference, trace, probed.comparison, noise, pairing)
-             : gradaudit::compare(config, *reference, trace, noise, pairing);
+RunPlan Baseline::full_plan(Role role, std::string purpose) const {
+  RunPlan made = plan(role, std::move(purpose));
+  made.keep = keep;
+  made.note_layers = role != Role::Bare && notes_layers;
+  made.tape_captures = made.role == Role::Candidate;
+  return made;
+}
+
+Comparison Baseline::compare_as(const Config& config, const Side& side) const {
+  return side.role == Role::Bare
+             ? compare_bare(config, *reference, *side.trace, probed.comparison, noise, pairing,
+                            side.local)
+             : gradaudit::compare(config, *reference, *side.trace, noise, pairing, side.local);
 }
 
 void Baseline::compare(const Config& config) {
-  for (Side* side : {&probed, &bare})
-    side->comparison = compare_as(config, side->role, *side->trace);
+  for (Side* side : {&probed, &bare}) side->comparison = compare_as(config, *side);
 }
 
 std::uint64_t Baseline::lost() const {
@@ -107,8 +155,10 @@ Baseline run_baseline(const Config& config, Loops loops, Runs& runs) {
   // Values are costly, so they are kept only where fingerprints left doubt. A loop that is not
   // repeatable may raise new doubts in the rerun.
   constexpr int kMostReruns = 2;
-  Extras extras;
+  Extras extras{.anchors = expects_rounding(config, loops)};
   std::optional<Baseline> first = run_all(config, loops, runs, extras);
+  // Anchors take memory and disk, so only a run without them may blame the loop for a failure.
+  if (!first && std::exchange(extras.anchors, false)) first = run_all(config, loops, runs, extras);
   if (!first) throw std::logic_error("a runner must make the reference and the candidate");
   Baseline baseline = std::move(*first);
   const TracePtr untouched = baseline.reference;  // No candidate had run before it.
@@ -122,7 +172,8 @@ Baseline run_baseline(const Config& config, Loops loops, Runs& runs) {
     }
     if (extras == before) break;
     std::optional<Baseline> fuller =
-        run_all(config, loops, runs, extras, extras.keep.empty() ? baseline.bare.trace : nullptr);
+        run_all(config, loops, runs, extras,
+                extras.keep.empty() && baseline.has_bare ? &baseline.bare : nullptr);
     if (!fuller || fuller->reference->facts.failure) break;
     baseline = std::move(*fuller);
     baseline.unrepeated = find_unrepeated(config, *untouched, *baseline.reference);

@@ -13,6 +13,8 @@ namespace gradaudit {
 struct Loops {
   bool has_other_reference = false;  // Whether the reference is another loop.
   bool is_script = false;            // Whether the candidate is.
+  // How much a run may keep for local judging. 0 if the runner cannot keep or follow anchors.
+  std::uint64_t anchor_bytes = 0;
 };
 
 // One candidate run and its comparison with the reference.
@@ -20,6 +22,8 @@ struct Side {
   Role role = Role::Candidate;
   TracePtr trace;
   Comparison comparison;
+  Local local;
+  std::optional<Anchoring> kept;  // What that run has left in the audit's files.
 };
 
 // The first place at which the reference differs from itself by more than rounding.
@@ -30,8 +34,13 @@ struct Unrepeated {
 };
 
 struct Baseline {
-  RunPlan reference_plan;        // Later reference runs start from a copy.
-  std::set<std::string> writes;  // For every plan with probes.
+  Loops loops;
+  RunPlan reference_plan;  // Later runs start from copies of these two.
+  RunPlan probed_plan{.role = Role::Candidate};
+  std::set<std::string> writes;  // For every plan with probes,
+  bool has_input_grads = false;  // and so is this.
+  std::set<Site> keep;           // Of the runs that are compared.
+  bool notes_layers = false;
   TracePtr reference;
   Side probed;
   Side bare{Role::Bare, std::make_shared<Trace>()};  // Empty unless `has_bare`.
@@ -44,12 +53,16 @@ struct Baseline {
   // If the reference follows the path that the model takes when captured: that of the comparison
   // with its usual path.
   std::optional<double> path_sensitivity;
+  std::vector<TracePtr> replaced;  // A check may still be walking the steps of one.
 
   // The plan of one more run in that role.
   [[nodiscard]] RunPlan plan(Role role, std::string purpose) const;
 
+  // The same for a run that is to be the reference or a side.
+  [[nodiscard]] RunPlan full_plan(Role role, std::string purpose) const;
+
   // Compares any run of a candidate with the reference, as the side of that role is.
-  [[nodiscard]] Comparison compare_as(const Config& config, Role role, const Trace& trace) const;
+  [[nodiscard]] Comparison compare_as(const Config& config, const Side& side) const;
 
   // Compares both sides again.
   void compare(const Config& config);

@@ -5,10 +5,14 @@
 namespace gradaudit {
 namespace {
 
-// `usual` is a run of `plan`.
-Baseline compare_paths(const Config& config, RunPlan plan, TracePtr usual, TracePtr other) {
-  Baseline paths{.reference_plan = plan,
-                 .writes = std::move(plan.writes),
+// `usual` and `other` are runs of the two plans.
+Baseline compare_paths(const Config& config, Loops loops, const RunPlan& plan,
+                       const RunPlan& capturing, TracePtr usual, TracePtr other) {
+  Baseline paths{.loops = loops,
+                 .reference_plan = plan,
+                 .probed_plan = capturing,
+                 .writes = plan.writes,
+                 .has_input_grads = plan.probe_input_grads,
                  .reference = std::move(usual),
                  .probed = {.trace = std::move(other)}};
   paths.compare(config);
@@ -21,8 +25,8 @@ bool has_finished(const TracePtr& trace) {
 
 // Another attention kernel draws other dropout masks from the same seed. Nothing unless both paths
 // have dropout, at the same rates.
-std::optional<Baseline> paths_without_dropout(const Config& config, Runs& runs, RunPlan usual,
-                                              RunPlan capturing) {
+std::optional<Baseline> paths_without_dropout(const Config& config, Loops loops, Runs& runs,
+                                              RunPlan usual, RunPlan capturing) {
   usual.purpose = "reference, without dropout";
   capturing.purpose += ", without dropout";
   usual.without_dropout = capturing.without_dropout = true;
@@ -31,7 +35,7 @@ std::optional<Baseline> paths_without_dropout(const Config& config, Runs& runs, 
   if (!has_finished(plain) || !has_finished(other)) return std::nullopt;
   const std::vector<double>& rates = plain->facts.dropouts_left_out;
   if (rates.empty() || rates != other->facts.dropouts_left_out) return std::nullopt;
-  return compare_paths(config, std::move(usual), plain, other);
+  return compare_paths(config, loops, usual, capturing, plain, other);
 }
 
 // Returns the note, if the baseline has a new reference.
@@ -41,7 +45,8 @@ std::optional<Finding> follow(const Config& config, Runs& runs, Baseline& baseli
   capturing.capturing_steps = baseline.probed.trace->facts.replay_steps;
   const TracePtr other = runs.run(capturing);
   if (!has_finished(other)) return std::nullopt;
-  Baseline paths = compare_paths(config, usual, baseline.reference, other);
+  Baseline paths =
+      compare_paths(config, baseline.loops, usual, capturing, baseline.reference, other);
   const std::optional<Root> fork = first_root(paths);
   if (!fork) {
     // Its ops are still the better match for the candidate's tape.
@@ -55,7 +60,7 @@ std::optional<Finding> follow(const Config& config, Runs& runs, Baseline& baseli
   allow_for_rounding(config, runs, paths);
   if (paths.unrepeated) return std::nullopt;
   if (first_root(paths)) {
-    auto plain = paths_without_dropout(config, runs, usual, capturing);
+    auto plain = paths_without_dropout(config, baseline.loops, runs, usual, capturing);
     if (!plain) return std::nullopt;
     paths = std::move(*plain);
     allow_for_rounding(config, runs, paths);

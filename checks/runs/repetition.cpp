@@ -86,6 +86,19 @@ void rerun_reference(const Config& config, Runs& runs, Baseline& baseline, bool 
   }
 }
 
+std::optional<Unrepeated> find_lasting_change(const Config& config, Runs& runs,
+                                              const Baseline& baseline) {
+  constexpr double kShareOfEps = 0.4;
+  const Comparison comparison = compare(config, *baseline.reference, *baseline.rerun);
+  const Outcome* first = comparison.first_fault();
+  if (first == nullptr) return std::nullopt;
+  const double eps = coarsest_eps(*baseline.reference->find_step(first->step));
+  if (first->error <= std::max(1e-4, kShareOfEps * eps)) return std::nullopt;
+  const TracePtr third = runs.run(baseline.plan(Role::Reference, "reference, again"));
+  if (!third || !compare(config, *baseline.rerun, *third).bitwise()) return std::nullopt;
+  return place_of(*first);
+}
+
 Obstacle obstacle_of(const Unrepeated& unrepeated) {
   const char* fix =
       "undo what a run leaves behind, such as a patched class or a cache, and seed each generator "

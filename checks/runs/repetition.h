@@ -28,6 +28,11 @@ bool has_other_data(const Config& config, const Trace& reference, const Trace& j
 // otherwise only now and then, as when one batch in ten is flipped.
 void rerun_reference(const Config& config, Runs& runs, Baseline& baseline, bool for_data);
 
+// For a rerun with other bits than the reference. If one more run has the rerun's, they come from
+// no race. Nothing unless they differ by more than local judging would let pass.
+std::optional<Unrepeated> find_lasting_change(const Config& config, Runs& runs,
+                                              const Baseline& baseline);
+
 Obstacle obstacle_of(const Unrepeated& unrepeated);
 
 }  // namespace gradaudit

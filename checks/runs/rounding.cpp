@@ -4,6 +4,7 @@
 #include <functional>
 #include <limits>
 
+#include "checks/runs/following.h"
 #include "checks/runs/repetition.h"
 #include "src/text.h"
 
@@ -20,16 +21,22 @@ bool starts_alike(const Baseline& baseline) {
          std::ranges::all_of(baseline.bare.comparison.outcomes, is_alike);
 }
 
+// By more than any type rounds, and before any step has run.
+bool starts_apart(const Config& config, const Baseline& baseline) {
+  const Outcome* fault = baseline.probed.comparison.first_fault();
+  return config.first_step == 0 && fault != nullptr && fault->before_step &&
+         (fault->mismatch != Mismatch::Values || fault->error > info(DType::BFloat16).eps);
+}
+
 class Rounding {
  public:
-  Rounding(const Config& config, Runs& runs, Baseline& baseline, bool has_checked_data)
+  Rounding(const Config& config, Runs& runs, Baseline& baseline, bool has_checked_data, bool drifts)
       : config_(config),
         runs_(runs),
         baseline_(baseline),
         has_checked_data_(has_checked_data),
         first_noisy_step_(starts_alike(baseline) ? config.first_step : 0),
-        drifts_(baseline.rerun &&
-                !compare(config, *baseline.rerun, *baseline.reference).bitwise()) {}
+        drifts_(drifts) {}
 
   void measure() {
     std::vector<int> reaches;  // The last step of each pair so far.
@@ -65,7 +72,7 @@ class Rounding {
   bool add_run(int number, std::optional<int> last_step) {
     RunPlan plan = baseline_.plan(Role::Reference, concat("noise run ", number + 1));
     plan.last_step = last_step;
-    plan.jitter = Jitter{number, config_.seed, first_noisy_step_};
+    plan.jitter = Jitter{number, config_.seed, first_noisy_step_, baseline_.pairing.narrower_eps};
     plan.stage = Stage::None;
     const TracePtr jittered = runs_.run(std::move(plan));
     if (!jittered) {
@@ -118,8 +125,11 @@ bool may_be_rounding(const Config& config, const Baseline& baseline) {
   const std::optional<Root> root = first_root(baseline);
   if (!root) return false;
   const Outcome& fault = *root->outcome;
-  if (fault.mismatch == Mismatch::DType || fault.mismatch == Mismatch::Device ||
-      fault.mismatch == Mismatch::RequiresGrad) {
+  // Another attention kernel takes its mask in another type, which is no fault if the outputs
+  // agree.
+  const bool may_be_mask = fault.site().kind == Kind::Input && !fault.either().requires_grad;
+  if (fault.is_local || (fault.mismatch == Mismatch::DType && !may_be_mask) ||
+      fault.mismatch == Mismatch::Device || fault.mismatch == Mismatch::RequiresGrad) {
     return false;
   }
   // Nothing has rounded otherwise that could have changed the data.
@@ -136,7 +146,18 @@ void allow_for_rounding(const Config& config, Runs& runs, Baseline& baseline) {
   const std::optional<Root> root = first_root(baseline);
   const bool for_data = root && may_be_data(*root, baseline);
   rerun_reference(config, runs, baseline, for_data);
-  Rounding(config, runs, baseline, for_data).measure();
+  // Runs that follow anchors would inherit what the candidate has left behind, so that comes first.
+  if (baseline.rerun && !compare(config, *baseline.rerun, *baseline.reference).bitwise()) {
+    if (!baseline.unrepeated) baseline.unrepeated = find_lasting_change(config, runs, baseline);
+    const bool may_be_noise = may_be_rounding(config, baseline);
+    Rounding(config, runs, baseline, for_data, true).measure();
+    if (!may_be_noise || baseline.loops.anchor_bytes == 0) return;
+  } else if (!may_be_rounding(config, baseline)) {
+    return;
+  }
+  if (baseline.unrepeated) return;
+  if (!starts_apart(config, baseline)) judge_locally(config, runs, baseline);
+  Rounding(config, runs, baseline, for_data, false).measure();
 }
 
 }  // namespace gradaudit

@@ -12,6 +12,7 @@ TracePtr Runs::run(RunPlan plan) {
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     if (trace) grow_for(*trace);
     plan.limits = limits_;
+    if (plan.anchoring) plan.limits.value_bytes = 0;  // Thousands of probes would each take that.
     std::optional<Trace> answer = runner_(plan);
     if (!answer) break;
     trace = std::make_shared<const Trace>(std::move(*answer));

@@ -23,10 +23,11 @@ class OpenTracer {
     return tracer_.get();
   }
 
-  Trace close(Facts facts, Tape* tape) {
+  Trace close(Facts facts, Tape* tape, std::vector<Measurement> measurements) {
     enrolment_.reset();
     Trace trace = (*this)->finish(std::move(facts));
     if (tape != nullptr) trace.tape = std::move(*tape);
+    trace.measurements = std::move(measurements);
     tracer_.reset();
     return trace;
   }
@@ -51,8 +52,10 @@ void bind_facts(py::module_& module) {
       .def(py::init<std::map<std::string, std::string>, std::optional<Source>, bool,
                     std::set<std::string>>());
 
+  py::class_<GraphBreak>(module, "GraphBreak").def(py::init<std::optional<Source>, std::string>());
+
   py::class_<Compilation>(module, "Compilation")
-      .def(py::init<int, int, int, int, std::set<std::string>>())
+      .def(py::init<int, int, int, int, std::set<std::string>, std::vector<GraphBreak>>())
       .def_readonly("graphs_run", &Compilation::graphs_run)
       .def_readonly("graph_breaks", &Compilation::graph_breaks);
 
@@ -117,6 +120,7 @@ void bind_audit(py::module_& module) {
       .value("ACCUMULATED_GRAD", Kind::AccumulatedGrad)
       .value("FINAL_GRAD", Kind::FinalGrad)
       .value("STATE", Kind::State)
+      .value("INPUT_GRAD", Kind::InputGrad)
       .value("SURVIVING_GRAD", Kind::SurvivingGrad);
 
   py::enum_<Role>(module, "Role")
@@ -134,7 +138,8 @@ void bind_audit(py::module_& module) {
       .def(py::init<int, std::uint64_t, int>())
       .def_property_readonly("seed", &Jitter::seed)
       .def_property_readonly("mirrored", &Jitter::mirrored)
-      .def_readonly("first_step", &Jitter::first_step);
+      .def_readonly("first_step", &Jitter::first_step)
+      .def_readonly("least_eps", &Jitter::least_eps);
 
   module.attr("LOSS") = kLoss;
   module.attr("NOISE_RUNS") = 2 * kNoisePairs;
@@ -152,6 +157,10 @@ void bind_audit(py::module_& module) {
       .def_readonly("tape_from", &RunPlan::tape_from)
       .def_readonly("writes", &RunPlan::writes)
       .def_readonly("probe_losses", &RunPlan::probe_losses)
+      .def_readonly("probe_input_grads", &RunPlan::probe_input_grads)
+      .def_readonly("anchoring", &RunPlan::anchoring)
+      .def_readwrite("saved_calls", &RunPlan::saved_calls)
+      .def_readonly("following", &RunPlan::following)
       .def_readonly("loss_factor", &RunPlan::loss_factor)
       .def_readwrite("stage", &RunPlan::stage)
       .def_property(
@@ -169,20 +178,24 @@ void bind_audit(py::module_& module) {
       .def("end_step", [](OpenTracer& tracer,
                           std::optional<Update> update) { tracer->end_step(std::move(update)); })
       .def("catch_up", [](OpenTracer& tracer) { tracer->catch_up(); })
+      .def("take_anchors",
+           [](OpenTracer& tracer, bool of_start) { return tracer->take_anchors(of_start); })
       .def("write", [](OpenTracer& tracer, RunWriter& writer,
                        Facts facts) { tracer->write(writer, std::move(facts)); })
       .def("close", &OpenTracer::close);
 
   module.def(
       "audit",
-      [](const Config& config, const py::function& run, bool has_other_reference, bool is_script) {
+      [](const Config& config, const py::function& run, bool has_other_reference, bool is_script,
+         std::uint64_t anchor_bytes) {
         const auto runner = [&run](const RunPlan& plan) {
           const py::object trace = run(py::cast(plan, py::return_value_policy::copy));
           return std::move(trace.cast<Trace&>());
         };
-        return audit(config, runner, {has_other_reference, is_script});
+        return audit(config, runner, {has_other_reference, is_script, anchor_bytes});
       },
-      py::arg("config"), py::arg("run"), py::arg("has_other_reference"), py::arg("is_script"));
+      py::arg("config"), py::arg("run"), py::arg("has_other_reference"), py::arg("is_script"),
+      py::arg("anchor_bytes"));
 }
 
 }  // namespace gradaudit

@@ -39,6 +39,13 @@ Call make_call(std::shared_ptr<Signature> op, const py::tuple& args, const py::d
   return {std::move(op), std::move(values)};
 }
 
+std::vector<at::Tensor> tensors_of(std::vector<Operand> operands) {
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(operands.size());
+  for (Operand& operand : operands) tensors.push_back(std::move(operand.tensor));
+  return tensors;
+}
+
 }  // namespace
 
 c10::IValue to_value(py::handle object) {
@@ -85,6 +92,8 @@ void bind_call(py::module_& module) {
       .def_property_readonly("is_constant", [](const Call& call) { return call.op().is_constant; })
       .def_property_readonly("writes", [](const Call& call) { return !call.writes().empty(); })
       .def("tensors", &Call::tensors)
+      .def("read_tensors", [](const Call& call) { return tensors_of(call.reads()); })
+      .def("written_tensors", [](const Call& call) { return tensors_of(call.writes()); })
       .def("are_new",
            [](const Call& call, const Tensors& results) { return call.are_new(results); })
       .def("outputs", [](const Call& call, py::handle result) {
@@ -92,10 +101,14 @@ void bind_call(py::module_& module) {
       });
 
   module.def("storage_id", storage_id);
-  module.def("jitter",
-             [](const Call& call, const Tensors& outputs, std::uint64_t seed, bool mirrored) {
-               jitter(call.op().name, call.tensors(), outputs, seed, mirrored);
-             });
+  module.def("is_exact", is_exact);
+  module.def("rounding_eps", [](const Call& call, const at::Tensor& output) {
+    return rounding_eps(call.op().name, output);
+  });
+  module.def("jitter", [](const Call& call, const Tensors& outputs, std::uint64_t seed,
+                          bool mirrored, double least_eps) {
+    jitter(call.op().name, call.tensors(), outputs, seed, mirrored, least_eps);
+  });
 }
 
 }  // namespace gradaudit

@@ -4,6 +4,7 @@ PYBIND11_MODULE(_core, module) {  // NOLINT
   module.doc() = "The C++ core of gradaudit. Private.";
   gradaudit::bind_config(module);
   gradaudit::bind_report(module);
+  gradaudit::bind_local(module);
   gradaudit::bind_audit(module);
   gradaudit::bind_probes(module);
   gradaudit::bind_trace(module);

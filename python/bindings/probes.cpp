@@ -56,6 +56,8 @@ void bind_records(py::module_& module) {
   py::class_<Record>(module, "Record")
       .def_property_readonly("name", [](const Record& record) { return record.site.name; })
       .def_property_readonly("kind", [](const Record& record) { return name_of(record.site.kind); })
+      .def_property_readonly(
+          "kind_number", [](const Record& record) { return static_cast<int>(record.site.kind); })
       .def_property_readonly("dtype", [](const Record& record) { return info(record.dtype).name; })
       .def_readonly("shape", &Record::shape)
       .def_readonly("graph", &Record::graph)
@@ -106,7 +108,10 @@ void bind_probes(py::module_& module) {
     });
   });
   module.def("observe_together", observe_kinds);
-  module.def("observe_grad", observe_grad);
+  module.def("observe_grad",
+             [](const at::Tensor& tensor, const std::string& name, int kind, RecorderId recorder) {
+               observe_grad(tensor, {name, static_cast<Kind>(kind)}, recorder);
+             });
   module.def("branch", branch);
   module.def("set_running_tape", set_running_tape);
   module.def("end_pinned_allocation_to_pool", end_pinned_allocation_to_pool);

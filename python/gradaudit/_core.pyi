@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType
-from typing import ClassVar
+from typing import ClassVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ class Kind:
     ACCUMULATED_GRAD: ClassVar[Kind]
     FINAL_GRAD: ClassVar[Kind]
     STATE: ClassVar[Kind]
+    INPUT_GRAD: ClassVar[Kind]
     SURVIVING_GRAD: ClassVar[Kind]
     value: int
     def __init__(self, value: int, /) -> None: ...
@@ -65,6 +66,9 @@ class Stage:
     AOT_AUTOGRAD: ClassVar[Stage]
     INDUCTOR: ClassVar[Stage]
 
+class GraphBreak:
+    def __init__(self, source: Source | None, reason: str, /) -> None: ...
+
 class Compilation:
     graphs_run: int
     graph_breaks: int
@@ -75,6 +79,7 @@ class Compilation:
         skipped_cuda_graphs: int,
         graphs_run: int,
         backends: set[str],
+        breaks: list[GraphBreak],
         /,
     ) -> None: ...
 
@@ -87,8 +92,51 @@ class Calls:
 class Jitter:
     seed: int
     mirrored: bool
+    least_eps: float
     first_step: int
     def __init__(self, number: int, audit_seed: int, first_step: int, /) -> None: ...
+
+class Anchoring:
+    set: str
+
+class Following:
+    set: str
+    dither: int
+
+class Trail:
+    PLAIN: ClassVar[Trail]
+    OPAQUE: ClassVar[Trail]
+    KINKED: ClassVar[Trail]
+    FRAGILE: ClassVar[Trail]
+    value: int
+    def __init__(self, value: int, /) -> None: ...
+
+class Deviation:
+    def __init__(self, error: float, scale: float, row: float, column: float, /) -> None: ...
+
+class Outliers:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(
+        self, indices: list[int], count: int, share: float, rest: float, factor: float | None
+    ) -> None: ...
+
+class Measurement:
+    trail: Trail
+    is_far: bool
+    eps: float
+    coarsest_eps: float
+    is_comparable: bool
+    is_copy: bool
+    is_of_change: bool
+    was_replaced: bool
+    candidate: Deviation
+    eager: Deviation
+    rows: Outliers
+    columns: Outliers
+    elements: Outliers
+    def __init__(self, step: int, name: str, kind: int, occurrence: int, /) -> None: ...
 
 class RunPlan:
     role: Role
@@ -104,6 +152,10 @@ class RunPlan:
     tape_from: int | None
     writes: set[str]
     probe_losses: bool
+    probe_input_grads: bool
+    anchoring: Anchoring | None
+    saved_calls: list[str]
+    following: Following | None
     loss_factor: float
     log_records: int
     def __init__(self, role: Role, /) -> None: ...
@@ -180,6 +232,7 @@ class Fingerprint:
 class Record:
     name: str
     kind: str
+    kind_number: int
     dtype: str
     shape: list[int]
     graph: int
@@ -227,7 +280,10 @@ class Tracer:
     def end_step(self, update: Update | None, /) -> None: ...
     def catch_up(self) -> None: ...
     def write(self, writer: RunWriter, facts: Facts, /) -> None: ...
-    def close(self, facts: Facts, tape: Tape | None, /) -> Trace: ...
+    def take_anchors(self, of_start: bool, /) -> list[Record]: ...
+    def close(
+        self, facts: Facts, tape: Tape | None, measurements: list[Measurement], /
+    ) -> Trace: ...
 
 class Report:
     def json(self) -> str: ...
@@ -270,6 +326,8 @@ class Call:
         self, signature: Signature, args: tuple[object, ...], kwargs: dict[str, object], /
     ) -> None: ...
     def tensors(self) -> list[Tensor]: ...
+    def read_tensors(self) -> list[Tensor]: ...
+    def written_tensors(self) -> list[Tensor]: ...
     def are_new(self, results: list[Tensor], /) -> list[bool]: ...
     def outputs(self, result: object, /) -> list[Tensor]: ...
 
@@ -335,9 +393,17 @@ def set_subclass_reader(reader: Callable[[Tensor], list[tuple[str, Tensor]]], /)
 def stack_key(last: CodeType, /) -> bytes: ...
 def hide_probes_from_only_mode(hidden: bool, /) -> None: ...
 def storage_id(tensor: Tensor, /) -> int: ...
-def jitter(call: Call, outputs: list[Tensor], seed: int, mirrored: bool, /) -> None: ...
+def jitter(
+    call: Call, outputs: list[Tensor], seed: int, mirrored: bool, least_eps: float, /
+) -> None: ...
+def is_exact(op: str, /) -> bool: ...
+def rounding_eps(call: Call, output: Tensor, /) -> float: ...
 def audit(
-    config: Config, run: Callable[[RunPlan], Trace], has_other_reference: bool, is_script: bool
+    config: Config,
+    run: Callable[[RunPlan], Trace],
+    has_other_reference: bool,
+    is_script: bool,
+    anchor_bytes: int,
 ) -> Report: ...
 def observe(
     tensor: Tensor, name: str, kind: int, recorder: int, unless: Tensor | None, /
@@ -348,7 +414,7 @@ def observe_together(
     wait: Callable[[], None] | None,
     /,
 ) -> None: ...
-def observe_grad(tensor: Tensor, name: str, recorder: int, /) -> None: ...
+def observe_grad(tensor: Tensor, name: str, kind: int, recorder: int, /) -> None: ...
 def branch(tensor: Tensor, name: str, recorder: int, /) -> Tensor: ...
 def set_running_tape(tape: int, replay: int, /) -> None: ...
 def end_pinned_allocation_to_pool(pool: tuple[int, int], /) -> None: ...

@@ -60,7 +60,8 @@ std::vector<std::string_view> names_of(const std::set<Check>& checks) {
 
 std::optional<Tolerance> select(const Config& config, const Site& site) {
   for (auto rule = config.probes.rbegin(); rule != config.probes.rend(); ++rule) {
-    const bool of_kind = rule->kinds.empty() || rule->kinds.contains(public_kind(site.kind));
+    const bool of_kind = rule->kinds.empty() || rule->kinds.contains(public_kind(site.kind)) ||
+                         (site.kind == Kind::InputGrad && rule->kinds.contains(Kind::Grad));
     if (!of_kind || !any_covers(rule->globs, site.name)) continue;
     if (rule->skip) return std::nullopt;
     return rule->tolerance.value_or(config.tolerance);

@@ -74,6 +74,7 @@ struct Config {
   std::optional<Located> compile;  // Further arguments of torch.compile, as a JSON object.
   Located grad_attribute{"grad", ""};
   Tolerance tolerance;
+  double detect = 0.05;  // Under `auto`, the relative error that a pass must be able to show.
   std::vector<ProbeRule> probes;
   std::vector<Allowance> allow;
 

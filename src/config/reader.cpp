@@ -112,6 +112,12 @@ void read_steps(const YamlValue& value, Config& config) {
   }
 }
 
+double read_detect(const YamlValue& value) {
+  const double error = value.non_negative();
+  if (error == 0 || error > 1) value.expected("a relative error above 0 and up to 1, such as 0.05");
+  return error;
+}
+
 Config::Determinism read_determinism(const YamlValue& value) {
   using enum Config::Determinism;
   constexpr auto kWords = words("auto", "true", "false", "yes", "no", "on", "off");
@@ -180,7 +186,7 @@ void read(const YamlValue& root, Config& config) {
   if (root.is_null()) return;
   constexpr auto kKeys =
       words("train", "reference", "check", "backend", "device", "seed", "warmup", "steps",
-            "deterministic", "tolerance", "probes", "allow", "compile", "grad_attribute");
+            "deterministic", "tolerance", "detect", "probes", "allow", "compile", "grad_attribute");
   const std::optional<Located> earlier_compile = std::exchange(config.compile, std::nullopt);
   bool keeps_compile = true;
   for (const auto& [key, value] : root.entries(kKeys)) {
@@ -200,6 +206,7 @@ void read(const YamlValue& root, Config& config) {
     if (key == "grad_attribute") config.grad_attribute = value.text();
     if (key == "compile") config.compile = read_compile(value);
     if (key == "tolerance") config.tolerance = read_tolerance(value);
+    if (key == "detect") config.detect = read_detect(value);
     if (key == "probes") config.probes = read_list(value, read_rule);
     if (key == "allow") config.allow = read_list(value, read_allowance);
   }

@@ -14,7 +14,11 @@ bool Tracer::selects(const Site& site) {
 }
 
 bool Tracer::keeps_values_now() const {
-  return !plan_.keep_step || plan_.keep_step == step_;
+  return !plan_.keep.empty() && (!plan_.keep_step || plan_.keep_step == step_);
+}
+
+bool Tracer::keeps_anchors_now() const {
+  return plan_.anchoring && step_ && *step_ <= plan_.anchoring->last_step;
 }
 
 Keep Tracer::wants(const Site& site, const Origin& origin) {
@@ -23,7 +27,9 @@ Keep Tracer::wants(const Site& site, const Origin& origin) {
   const bool captured = origin.capture != 0;
   if (!captured && !step_) return Keep::Nothing;
   const bool values = (captured || keeps_values_now()) && plan_.keep.contains(site);
-  return values ? Keep::Values : Keep::Fingerprint;
+  const bool is_anchor =
+      plan_.anchoring && (captured || keeps_anchors_now()) && plan_.anchoring->has(site);
+  return values || is_anchor ? Keep::Values : Keep::Fingerprint;
 }
 
 void Tracer::refuse(const Site& site, const std::string& what) {
@@ -35,7 +41,7 @@ void Tracer::cut_for(Consumer consume) {
   const bool has_room = cut();
   uncollected_.push_back(std::move(consume));
   // Kept values have room for one step alone.
-  if (!has_room || !plan_.keep.empty()) catch_up();
+  if (!has_room || !plan_.keep.empty() || plan_.anchoring) catch_up();
 }
 
 void Tracer::catch_up() {
@@ -50,7 +56,7 @@ void Tracer::catch_up() {
 
 std::vector<Record> Tracer::kept_of(Reading reading) {
   trace_.lost = std::max(trace_.lost, reading.lost);
-  if (keeps_values_now()) {
+  if (keeps_values_now() || keeps_anchors_now()) {
     trace_.lost_values = std::max(trace_.lost_values, reading.lost_values);
   } else {
     for (Record& record : reading.records) record.values.reset();
@@ -75,6 +81,22 @@ void Tracer::end_step(std::optional<Update> update) {
   });
   const std::scoped_lock lock(guard_);
   step_.reset();
+}
+
+std::vector<Record> Tracer::take_anchors(bool of_start) {
+  const std::scoped_lock lock(guard_);
+  std::vector<Record> anchors;
+  if (!plan_.anchoring || trace_.steps.empty()) return anchors;
+  if (of_start && trace_.steps.size() > 1) return anchors;
+  const bool is_due = trace_.steps.back().index <= plan_.anchoring->last_step;
+  for (Record& record : of_start ? trace_.start : trace_.steps.back().records) {
+    if (is_due && plan_.anchoring->has(record.site)) anchors.push_back(record);
+    if (!plan_.keep.contains(record.site)) record.values.reset();
+  }
+  // With one missing, the others could not be told apart. The run is then repeated with more room.
+  if (!std::ranges::all_of(anchors, [](const Record& one) { return one.values != nullptr; }))
+    anchors.clear();
+  return anchors;
 }
 
 void Tracer::set_facts(Facts facts) {

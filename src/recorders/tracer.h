@@ -34,6 +34,9 @@ class Tracer final : public Recorder {
   // while the GPU works on the next step.
   void catch_up();
 
+  // The anchors among the records of the start, or else of the step that has just ended.
+  std::vector<Record> take_anchors(bool of_start);
+
   // Hands the finished steps to the writer, so that a long recording holds none.
   void write(RunWriter& writer, Facts facts);
 
@@ -48,6 +51,7 @@ class Tracer final : public Recorder {
 
   Keep wants(const Site& site, const Origin& origin) override;
   [[nodiscard]] bool keeps_values_now() const;
+  [[nodiscard]] bool keeps_anchors_now() const;
   void cut_for(Consumer consume);
   std::vector<Record> kept_of(Reading reading);
   void set_facts(Facts facts);

@@ -47,6 +47,7 @@ std::string write_config(const Config& config) {
       {"compile", config.compile ? Json::parse(config.compile->text) : Json()},
       {"grad_attribute", config.grad_attribute.text},
       {"tolerance", tolerance_json(config.tolerance)},
+      {"detect", config.detect},
       {"probes", Json::array()},
       {"allow", Json::array()}};
   for (const ProbeRule& rule : config.probes) json["probes"].push_back(rule_json(rule));

@@ -27,6 +27,14 @@ struct Fields<Failure> {
 };
 
 template <>
+struct Fields<GraphBreak> {
+  static void each(auto& graph_break, auto field) {
+    field("source", graph_break.source);
+    field("reason", graph_break.reason);
+  }
+};
+
+template <>
 struct Fields<Compilation> {
   static void each(auto& compilation, auto field) {
     field("graphs", compilation.graphs);
@@ -34,6 +42,7 @@ struct Fields<Compilation> {
     field("skipped_cuda_graphs", compilation.skipped_cuda_graphs);
     field("graphs_run", compilation.graphs_run);
     field("backends", compilation.backends);
+    field("breaks", compilation.breaks);
   }
 };
 

@@ -28,11 +28,19 @@ namespace gradaudit {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Site, name, kind)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Source, file, line, code)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LogLimits, records, value_bytes, value_replays)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Jitter, number, audit_seed, first_step)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Jitter, number, audit_seed, first_step, least_eps)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Anchoring, last_step, sites, set)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Following, set, dither)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Deviation, error, scale, row, column)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outliers, indices, count, share, rest, factor)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Measurement, step, site, occurrence, trail, eps, coarsest_eps,
+                                   is_comparable, is_copy, is_of_change, was_replaced, candidate,
+                                   eager, rows, columns, elements)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunPlan, role, purpose, last_step, keep, keep_step, limits,
                                    note_layers, tape_captures, tape_from, stage, jitter,
                                    capturing_steps, without_dropout, writes, probe_losses,
-                                   loss_factor)
+                                   loss_factor, probe_input_grads, anchoring, following,
+                                   saved_calls)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Use, argument, position, storage, offset, shape, strides, dtype,
                                    on_host, slot)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Setting, name, text, type)
@@ -72,7 +80,8 @@ RunPlan unpack_plan(std::string_view bytes) {
 std::string pack(const Trace& trace) {
   Json steps = Json::array({store::encode_step({0, trace.start}, trace)});
   for (const Step& step : trace.steps) steps.push_back(store::encode_step(step, trace));
-  return to_bytes({{"steps", std::move(steps)}, {"tape", trace.tape}});
+  return to_bytes(
+      {{"steps", std::move(steps)}, {"tape", trace.tape}, {"measurements", trace.measurements}});
 }
 
 Trace unpack_trace(std::string_view bytes) {
@@ -85,6 +94,7 @@ Trace unpack_trace(std::string_view bytes) {
   trace.start = std::move(trace.steps.at(0).records);
   trace.steps.erase(trace.steps.begin());
   json.at("tape").get_to(trace.tape);
+  json.at("measurements").get_to(trace.measurements);
   return trace;
 }
 

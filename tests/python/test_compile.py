@@ -44,7 +44,7 @@ def test_a_whole_model_keeps_all_its_sites_in_one_graph(device):
     report = gradaudit.audit(train, backend="compile", device=device, compile={"fullgraph": True})
     report.assert_ok()
     eager = gradaudit.audit(train, backend="eager", device=device)
-    assert report.coverage["sites"] == eager.coverage["sites"]
+    assert report.coverage["sites"] == eager.coverage["sites"] + 7  # The input gradients.
     assert (report.coverage["compiled_graphs"], report.coverage["graph_breaks"]) == (1, 0)
     assert 0 < report.sensitivity < 1e-4
     assert not torch._inductor.config.fallback_random

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import gradaudit
 import ordinary
 from false_alarms import Case, audit
+from gradaudit._run import anchors
 from loops import adam, loop, mlp, where
 
 
@@ -32,7 +33,7 @@ def test_rounding_passes_and_a_small_scale_error_fails_at_any_size(size, device)
     right.assert_ok()
     assert not right.bitwise
     assert 4 * 2**-23 <= right.sensitivity < 2e-5
-    assert where(audit_with(1.0001)) == (0, "fc2.bias", "param_grad")
+    assert where(audit_with(1.0001)) == (0, "fc2", "input_grad")
 
 
 def test_a_gradient_that_is_pure_noise_is_listed_as_not_checked():
@@ -132,7 +133,9 @@ def test_zeros_without_memory_get_no_jitter(device):
 
 
 @pytest.mark.parametrize(("scale", "verdict"), [(1 + 2**-23, "inconclusive"), (1.01, "fail")])
-def test_a_loop_that_cannot_bear_noise_fails_only_beyond_doubt(scale, verdict):
+def test_a_loop_that_cannot_bear_noise_fails_only_beyond_doubt(scale, verdict, monkeypatch):
+    monkeypatch.setattr(anchors, "MOST_BYTES", 0)  # Local judging needs no noise.
+
     def loss(parts, x, y):
         assert torch.equal(x * 3, x * 3)
         return F.cross_entropy(parts.model(x), y) * (1 if parts.run.is_reference else scale)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch import nn
@@ -14,8 +16,9 @@ from loops import adam, assert_bitwise, batches, loop, mlp, sgd, where
 
 
 def reference_records(train, device="cpu", step=0):
-    setup, loops = prepare(None, {"train": train, "device": device}, None)
-    trace = answer(setup, loops, core.RunPlan(core.Role.REFERENCE))
+    with ExitStack() as stack:
+        setup, loops = prepare(None, {"train": train, "device": device}, stack)
+        trace = answer(setup, loops, core.RunPlan(core.Role.REFERENCE))
     return trace.steps[step].records
 
 

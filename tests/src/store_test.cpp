@@ -56,21 +56,28 @@ TEST(Store, EveryFieldOfAPlanSurvivesItsJourney) {
                      .tape_from = 0,
                      .writes = {"aten.add_ at a.py:1"},
                      .probe_losses = true,
+                     .probe_input_grads = true,
+                     .anchoring = Anchoring{8, std::set<Site>{{"fc", Kind::InputGrad}}, "probed/1"},
+                     .saved_calls = {"fc"},
                      .stage = Stage::None,
-                     .jitter = Jitter{6, ~0ULL, 7},
+                     .jitter = Jitter{6, ~0ULL, 7, 0.25},
+                     .following = Following{"bare/2", 3},
                      .capturing_steps = std::set<int>{},
                      .without_dropout = true,
                      .loss_factor = 0.5};
   // A new field stops this from compiling.
   const auto fields = [](const RunPlan& plan) {
     const auto& [role, purpose, last_step, keep, keep_step, limits, note_layers, tape_captures,
-                 tape_from, writes, probe_losses, stage, jitter, capturing_steps, without_dropout,
-                 loss_factor] = plan;
-    const auto [number, seed, first_step] = jitter.value_or(Jitter{-1});
+                 tape_from, writes, probe_losses, probe_input_grads, anchoring, saved_calls, stage,
+                 jitter, following, capturing_steps, without_dropout, loss_factor] = plan;
+    const auto [number, seed, first_step, least_eps] = jitter.value_or(Jitter{-1});
+    const auto [last_anchored, sites, kept] = anchoring.value_or(Anchoring{-1});
+    const auto [followed, dither] = following.value_or(Following{"", -1});
     return std::tuple(role, purpose, last_step, keep, keep_step, limits.records, limits.value_bytes,
                       limits.value_replays, note_layers, tape_captures, tape_from, stage, number,
                       seed, first_step, capturing_steps, without_dropout, writes, probe_losses,
-                      loss_factor);
+                      loss_factor, probe_input_grads, saved_calls, least_eps, last_anchored, sites,
+                      kept, followed, dither);
   };
   for (const RunPlan& plan : {sent, RunPlan{}}) {
     EXPECT_TRUE(fields(unpack_plan(pack(plan))) == fields(plan)) << plan.purpose;

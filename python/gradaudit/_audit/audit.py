@@ -3,20 +3,22 @@
 import inspect
 import os
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gradaudit._audit.reproduce import reproduce
 from gradaudit._audit.subject import name_subject
 from gradaudit._errors import ConfigError
 from gradaudit._files import write_text
 from gradaudit._native import core
 from gradaudit._probes.inspection import GraphDump
-from gradaudit._report.report import Report
+from gradaudit._report.report import Finding, Report, Repro
+from gradaudit._run import anchors
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.run import Run
 from gradaudit._run.steps import StepListener
@@ -65,23 +67,42 @@ def run_audit(
     progress: Progress,
     dump_folder: Path | None = None,
 ) -> Report:
+    with _prepared(config, settings) as (setup, loops, stack):
+        if dump_folder and isinstance(loops.train, Script):
+            raise ConfigError("--dump-graphs needs a loop that is a function, not a script")
+        exchange = stack.enter_context(between_ranks()) if is_distributed() else None
+        dump_folder = dump_folder if setup.rank == 0 else None
+        report = with_determinism(
+            setup, lambda chosen: _audit(chosen, loops, progress, dump_folder, exchange)
+        )
+    if exchange is None and report.findings:
+        report._reproduce = partial(_reproduce, config, settings, Path.cwd())
+    return report
+
+
+@contextmanager
+def _prepared(
+    config: ConfigSource, settings: Mapping[str, Any], folder: Path | None = None
+) -> Iterator[tuple[Setup, Loops, ExitStack]]:
     if not _one_at_a_time.acquire(blocking=False):
         raise ConfigError("another audit is running in this process; audits cannot overlap")
     with ExitStack() as stack:
         stack.callback(_one_at_a_time.release)
         stack.callback(os.chdir, Path.cwd())  # Importing a loop may change it.
+        os.chdir(folder or Path.cwd())
         setup, loops = prepare(config, settings, stack)
         for loop in loops:
             if not isinstance(loop, Script):
                 _require_loop(loop)
-        if dump_folder and isinstance(loops.train, Script):
-            raise ConfigError("--dump-graphs needs a loop that is a function, not a script")
         stack.callback(torch.compiler.reset)  # What it compiles has probes, and our settings.
-        exchange = stack.enter_context(between_ranks()) if is_distributed() else None
-        dump_folder = dump_folder if setup.rank == 0 else None
-        return with_determinism(
-            setup, lambda chosen: _audit(chosen, loops, progress, dump_folder, exchange)
-        )
+        yield setup, loops, stack
+
+
+def _reproduce(
+    config: ConfigSource, settings: Mapping[str, Any], start: Path, finding: Finding, folder: Path
+) -> Repro:
+    with _prepared(config, settings, start) as (setup, loops, _):
+        return with_determinism(setup, lambda chosen: reproduce(chosen, loops, finding, folder))
 
 
 def _audit(
@@ -105,7 +126,9 @@ def _audit(
 
     def audit_with(runner: Callable[[core.RunPlan], core.Trace]) -> core.Report:
         is_script = isinstance(loops.train, Script)
-        result = core.audit(setup.config, runner, loops.reference != loops.train, is_script)
+        result = core.audit(
+            setup.config, runner, loops.reference != loops.train, is_script, anchors.MOST_BYTES
+        )
         name_subject(result, setup.config, loops)
         return result
 

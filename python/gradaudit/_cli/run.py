@@ -3,10 +3,14 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gradaudit._cli import output
 from gradaudit._cli.progress import progress_display
 from gradaudit._errors import ConfigError
+
+if TYPE_CHECKING:
+    from gradaudit._report.report import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +20,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output.configure(parser)
     parser.add_argument(
         "--dump-graphs", metavar="DIR", type=Path, help="write each captured graph into this folder"
+    )
+    parser.add_argument(
+        "--repro",
+        metavar="DIR",
+        type=Path,
+        help="write a script there that shows the finding alone",
     )
 
 
@@ -49,4 +59,19 @@ def main(arguments: argparse.Namespace) -> int:
             if folder and not any(folder.iterdir()):
                 print(f"{folder}: the backend made no graph that could be written", file=sys.stderr)
             output.deliver(report, arguments)
+    if arguments.repro and report.findings and is_speaker:
+        _write_repro(report, arguments.repro)
     return output.STATUS[report.verdict]
+
+
+def _write_repro(report: "Report", folder: Path) -> None:
+    """Whatever comes of it, the exit status stays the verdict's."""
+    from gradaudit._native import core
+
+    try:
+        repro = report._write_repro(folder)
+        lines = [f"repro   {repro.script}", *([f"bisect  {repro.advice}"] if repro.advice else [])]
+    except (ConfigError, OSError) as error:
+        lines = [f"repro   {error}"]
+    for line in lines:
+        print(f"  {core.printable(line)}", file=sys.stderr)

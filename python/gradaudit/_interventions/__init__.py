@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 
 from gradaudit._interventions.capture_path import on_capture_path
 from gradaudit._interventions.dropout import without_dropout
+from gradaudit._interventions.following.follower import following
 from gradaudit._interventions.losses import with_losses_probed, with_losses_scaled
 from gradaudit._interventions.noise import jittered
+from gradaudit._interventions.saved_calls import saving_calls
 from gradaudit._interventions.stages import up_to_stage
 from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
@@ -22,6 +24,8 @@ def intervening(run: OpenRun, plan: core.RunPlan) -> Iterator[None]:
             stack.enter_context(up_to_stage(run, plan.stage))
         if plan.jitter is not None:
             stack.enter_context(jittered(run, plan.jitter))
+        if plan.following is not None:
+            stack.enter_context(following(run, plan.following))
         if plan.capturing_steps is not None:
             stack.enter_context(on_capture_path(run, plan.capturing_steps))
         if plan.without_dropout:
@@ -30,4 +34,6 @@ def intervening(run: OpenRun, plan: core.RunPlan) -> Iterator[None]:
             stack.enter_context(with_losses_probed(run))
         if plan.loss_factor != 1:
             stack.enter_context(with_losses_scaled(plan.loss_factor))
+        if plan.saved_calls:
+            stack.enter_context(saving_calls(run, plan))
         yield

@@ -44,7 +44,7 @@ class _Results(OpMode):
             self._calls = self._calls + 1 if step == self._step else 0
             self._step = step
             seed = hash((self._jitter.seed, step, self._calls)) % 2**63
-            core.jitter(call, outputs, seed, self._jitter.mirrored)
+            core.jitter(call, outputs, seed, self._jitter.mirrored, self._jitter.least_eps)
         return result
 
 

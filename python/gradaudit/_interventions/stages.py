@@ -53,7 +53,9 @@ def _add_nodes(graph: GraphModule, facts: core.Facts) -> None:
 
 
 def _is_aten(node: Node) -> bool:
-    return node.op == "call_function" and str(node.target).startswith("aten.")
+    """But for the views that probe an input's gradient."""
+    name = str(node.target) if node.op == "call_function" else ""
+    return name.startswith("aten.") and name != "aten.alias.default"
 
 
 def _reach(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:

@@ -108,7 +108,7 @@ class Probe:
             kind = core.Kind.PARAM_GRAD if is_parameter else core.Kind.GRAD
             self._leaves.attach(tensor, name, kind)
         else:
-            core.observe_grad(tensor, name, recorder)
+            core.observe_grad(tensor, name, core.Kind.GRAD.value, recorder)
         return tensor
 
     def accumulated_grad(self, tensor: _Tensor, name: str) -> _Tensor:

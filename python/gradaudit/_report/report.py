@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gradaudit._errors import ConfigError
 from gradaudit._files import write_text
 from gradaudit._report.content import Content, content_of
 from gradaudit._report.formats import renderer_for
@@ -44,6 +45,11 @@ class Finding(Mapping[str, Any]):
         return f"Finding({', '.join(f'{key}={self[key]!r}' for key in shown)})"
 
 
+class Repro(NamedTuple):
+    script: Path
+    advice: str  # What the bisector found, if Inductor is to blame.
+
+
 class Report:
     """What `gradaudit.audit` returns."""
 
@@ -56,6 +62,7 @@ class Report:
         self.findings = [Finding(finding) for finding in fields["findings"]]
         self.notes = [Finding(note) for note in fields["notes"]]
         self.coverage: dict[str, Any] = fields["coverage"]
+        self._reproduce: Callable[[Finding, Path], Repro] | None = None
 
     def assert_ok(self) -> None:
         """Raises an AssertionError that holds the text report, unless the verdict is "pass"."""
@@ -77,6 +84,23 @@ class Report:
         from gradaudit._report.tensorboard import write_events
 
         write_events(self._content, Path(folder))
+
+    def write_repro(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes `repro.py` and its tensors, which show the first finding in one module.
+
+        It runs both loops again. Raises a ConfigError if no module alone shows the fault.
+        """
+        return self._write_repro(Path(folder)).script
+
+    def _write_repro(self, folder: Path) -> Repro:
+        if not self.findings:
+            raise ConfigError("no repro was written: the audit has no finding")
+        if self._reproduce is None:
+            raise ConfigError("no repro was written: that needs the loop, in a single process")
+        return self._reproduce(self.findings[0], folder.absolute())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reproduce": None}  # A loop may not be fit for a pickle.
 
     def __str__(self) -> str:
         return self._content.text

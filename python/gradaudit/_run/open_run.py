@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from gradaudit._backends import BACKENDS, Backend, captured
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
+from gradaudit._run.anchors import AnchorKeeper
 from gradaudit._run.compiled import CompiledCode
 from gradaudit._run.replicas import Replicas
 from gradaudit._run.steps import StepListener, Steps
@@ -28,9 +30,16 @@ class OpenRun(GraphListener):
     """It changes no setting of the process, and does not know who runs the loop."""
 
     def __init__(
-        self, config: core.Config, plan: core.RunPlan, device: torch.device, backend: str
+        self,
+        config: core.Config,
+        plan: core.RunPlan,
+        device: torch.device,
+        backend: str,
+        anchors: Path,
     ) -> None:
+        """`anchors` is the audit's folder for them."""
         self.device = device
+        self.anchors = anchors
         self.is_reference = plan.role == core.Role.REFERENCE
         self.is_bare = plan.role == core.Role.BARE
         self.asked_role = False
@@ -49,6 +58,7 @@ class OpenRun(GraphListener):
         self.facts = core.Facts()
         self.facts.backend, self.facts.device = backend, str(device)
         self.changed: set[str] = set()  # How this run is not the user's program, in words.
+        self.measurements: list[core.Measurement] = []
         self.aten_graphs: dict[torch.fx.GraphModule, str] = {}  # With "forward" or "backward".
         self.backend = (Backend if self.is_reference else BACKENDS[backend])(config, device, graphs)
 
@@ -57,7 +67,7 @@ class OpenRun(GraphListener):
         self._replicas = Replicas()
         self._tracer = core.Tracer(config, plan)
         layers = Layers(steps, graphs) if plan.note_layers else None
-        self.sites = Sites(self._tracer, layers, bare=self.is_bare)
+        self.sites = Sites(self._tracer, plan, layers)
         self.watcher = Watcher(self.sites, config)
         self.update_notes = UpdateNotes(self.watcher.final_gradients.without_gradient)
         self._tape = self._writes = None
@@ -68,6 +78,11 @@ class OpenRun(GraphListener):
         if plan.writes:
             self._writes = WriteProbes(plan.writes, graphs, self.sites, self.watcher)
             self.step_listeners.append(self._writes)
+        if plan.anchoring:
+            folder = anchors / plan.anchoring.set
+            self.step_listeners.append(AnchorKeeper(folder, steps, self._tracer.take_anchors))
+            if self.is_bare:
+                self.watcher.final_gradients.show_unless(lambda: graphs.capturing)
         graphs.listeners += filter(None, [self, steps, self.update_notes, self._tape, self._writes])
         self.updates.listeners += [self.watcher.final_gradients, self.update_notes]
 
@@ -130,6 +145,8 @@ class OpenRun(GraphListener):
         if step == self._config.first_step:
             self.watcher.observe_state(wait_for_gpus, with_grads=False)
             self._tracer.end_start()
+            for listener in self.step_listeners:
+                listener.start_recorded()
 
     def end_step(self) -> None:
         self._require_running()
@@ -164,7 +181,9 @@ class OpenRun(GraphListener):
         self.graphs.listeners.clear()
         self.step_listeners.clear()
         tape, self._tape, self._writes = self._tape, None, None
-        return self._tracer.close(self._gather_facts(), tape.finish() if tape else None)
+        return self._tracer.close(
+            self._gather_facts(), tape.finish() if tape else None, self.measurements
+        )
 
     def _under_backend(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
         return self.backend.capture(function, _claim(name, self._captured_names))

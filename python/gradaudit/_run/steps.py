@@ -11,6 +11,9 @@ class StepListener:
     def step_begins(self, step: int) -> None:
         """Before anything of the step is read."""
 
+    def start_recorded(self) -> None:
+        """Once the state before the first compared step has been read."""
+
     def step_ends(self) -> None:
         """Before its state is read."""
 

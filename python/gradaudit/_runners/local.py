@@ -37,7 +37,7 @@ class LocalRunner(ABC):
 
     def answer(self, plan: core.RunPlan) -> core.Trace:
         setup = self.setup
-        run = OpenRun(setup.config, plan, setup.device, setup.backend)
+        run = OpenRun(setup.config, plan, setup.device, setup.backend, setup.anchors)
         run.facts.rank, run.facts.is_script = setup.rank, self.is_script
         try:
             with internals.dispatch_keys_restored():
@@ -60,9 +60,13 @@ class LocalRunner(ABC):
                 self.drive(run)
         except StopLoop:
             run.facts.stopped = True
-        except (ConfigError, MemoryError, torch.OutOfMemoryError):
+        except ConfigError:
             raise
         except Exception as error:
+            # An audit can do without local judging.
+            is_ours = plan.anchoring is not None or plan.following is not None
+            if isinstance(error, (MemoryError, torch.OutOfMemoryError)) and not is_ours:
+                raise
             if plan.is_as_written and self.passes_on_errors(run):
                 raise
             step = run.steps.abandoned if run.steps.current is None else run.steps.current

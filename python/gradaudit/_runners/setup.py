@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Setup:
     backend: str  # Never "auto".
     determinism: Determinism
     rank: int
+    anchors: Path  # A temporary folder.
 
 
 class Loops(NamedTuple):
@@ -64,9 +66,9 @@ def prepare(
     train = loops["train"]
     determinism: Determinism = "off" if config.deterministic == core.Determinism.OFF else "strict"
     rank = torch.distributed.get_rank() if is_distributed() else 0
-    return Setup(config, device, backend, determinism, rank), Loops(
-        train, loops.get("reference", train)
-    )
+    anchors = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradaudit-")))
+    setup = Setup(config, device, backend, determinism, rank, anchors)
+    return setup, Loops(train, loops.get("reference", train))
 
 
 def read_config(

@@ -50,6 +50,14 @@ def draws_as_eager() -> bool:
     return bool(torch._inductor.config.fallback_random)
 
 
+def inductor_settings() -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    import torch._inductor.config
+
+    config: Any = torch._inductor.config
+    return dict(config._get_dict(skip_default=True))
+
+
 def determinism_restored() -> AbstractContextManager[Any]:
     """Inductor has a setting of its own, which `torch.use_deterministic_algorithms` overwrites."""
     import torch._inductor.config
@@ -219,6 +227,23 @@ def on_graph_runs(on_run: Callable[[object, str], None]) -> AbstractContextManag
         return run
 
     return patched(OutputGraph, "call_user_compiler", compile_observed)
+
+
+def on_graph_breaks(
+    on_break: Callable[[list[tuple[str, int]], str], None],
+) -> AbstractContextManager[None]:
+    """`on_break` is told the traced files and lines, innermost first, and the reason."""
+    from torch._dynamo.exc import Unsupported
+
+    count = Unsupported.add_to_stats
+
+    def counting(error: Any, category: str = "unimplemented") -> None:
+        count(error, category)
+        if category == "graph_break":
+            frames = [(frame.filename, frame.lineno) for frame in reversed(error.real_stack)]
+            on_break(frames, error.msg.strip().partition("\n")[0])
+
+    return patched(Unsupported, "add_to_stats", counting)
 
 
 def aot_backend(

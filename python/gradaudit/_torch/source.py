@@ -43,6 +43,11 @@ def user_line(frames: Iterable[tuple[str, int]]) -> core.Source | None:
     return core.Source(shown(best[0]), best[1], encodable(linecache.getline(*best).strip()))
 
 
+def is_users(folder: str) -> bool:
+    path = Path(folder).absolute()
+    return path.is_dir() and _owner(str(path / "any.py")) is _Owner.USER
+
+
 def shown(filename: str) -> str:
     """Relative to the working directory, if it lies within that."""
     path, here = Path(filename), Path.cwd()

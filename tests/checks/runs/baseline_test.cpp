@@ -49,7 +49,7 @@ void fork(const RunPlan& plan, Trace& trace, float factor) {
 
 TEST_F(Running, OnePairOfNoiseRunsExcusesRounding) {
   const Report report = off_by(1.002F);
-  EXPECT_EQ(report.summary, "within tolerance in 4 steps");
+  EXPECT_EQ(report.summary, "within tolerance in 4 steps; an error of 0.41% would have shown");
   EXPECT_NEAR(report.sensitivity, 0.004, 0.001);
   EXPECT_EQ(noise_runs(), "0 1");
 }
@@ -110,7 +110,7 @@ TEST_F(Running, AScriptThatIsItsOwnReferenceIsNeverCompiledAsThat) {
 TEST_F(Running, TheCapturesPathBecomesTheReferenceIfItAgreesWithTheUsualOne) {
   const Report report =
       audited("", [](const RunPlan& plan, Trace& trace) { fork(plan, trace, 1.002F); });
-  EXPECT_EQ(report.summary, "within tolerance in 4 steps");
+  EXPECT_EQ(report.summary, "within tolerance in 4 steps; an error of 0.41% would have shown");
   EXPECT_NEAR(report.sensitivity, 0.004, 0.001);
   EXPECT_TRUE(has(messages(report.notes), "the model runs other ops while it is captured"));
   EXPECT_EQ(plans.at(3).capturing_steps, (std::set{2, 3}));

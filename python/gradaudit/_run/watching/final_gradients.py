@@ -21,6 +21,11 @@ class FinalGradients(UpdateListener):
         self._name_of = name_of
         self.optimizers: set[Optimizer] = set()
         self.wants_gradients = sites.probing
+        self._is_hidden: Callable[[], bool] = lambda: False
+
+    def show_unless(self, is_hidden: Callable[[], bool]) -> None:
+        """For a run without probes, whose graphs must stay the user's."""
+        self.wants_gradients, self._is_hidden = True, is_hidden
 
     def optimized(self) -> set[str]:
         parameters = [p for optimizer in self.optimizers for p in parameters_of(optimizer)]
@@ -34,6 +39,8 @@ class FinalGradients(UpdateListener):
         self.optimizers.add(optimizer)
 
     def gradients_ready(self, optimizer: Optimizer) -> None:
+        if self._is_hidden():
+            return
         # A GradScaler leaves both unscaling and skipping to a fused optimizer's kernel.
         scale = getattr(optimizer, "grad_scale", None)
         skipped = getattr(optimizer, "found_inf", None)

@@ -36,6 +36,8 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
         return lambda: None
 
     notes_calls = sites.layers is not None
+    # Writing to a view would take its probe away.
+    branches = sites.has_input_grads and not getattr(module, "inplace", False)
 
     # A bound method keeps the signature. If it is bound to a copy, it does nothing for that.
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +47,8 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
         elif probing:
             sites.observe_all(args, name, Kind.INPUT)
             sites.observe_all(kwargs, name, Kind.INPUT)
+        if probing and branches:
+            args, kwargs = _branched(args, kwargs, name, sites)
         if probing and notes_calls:
             sites.note_call(name)
         if own is None:
@@ -75,6 +79,28 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
                 attributes["forward"] = own
 
     return unwrap
+
+
+def _branched(
+    args: tuple[Any, ...], kwargs: dict[str, Any], name: str, sites: Sites
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tensor that is given twice stays one tensor, as attention layers ask."""
+    views: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def branch(value: Any, key: int | str) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        for tensor, view in views:
+            if tensor is value:
+                return view
+        is_alone = len(args) == 1 and not kwargs
+        views.append((value, sites.branch(value, name if is_alone else f"{name}[{key}]")))
+        return views[-1][1]
+
+    return (
+        tuple(branch(value, position) for position, value in enumerate(args)),
+        {key: branch(value, key) for key, value in kwargs.items()},
+    )
 
 
 @contextmanager

@@ -30,6 +30,8 @@ class Kind:
     FINAL_GRAD = core.Kind.FINAL_GRAD.value
     STATE = core.Kind.STATE.value
     SURVIVING_GRAD = core.Kind.SURVIVING_GRAD.value
+    INPUT_GRAD = core.Kind.INPUT_GRAD.value
+    OF_ACTIVATIONS = (INPUT, VALUE, GRAD, INPUT_GRAD)
 
 
 # The sites of the run in progress. Traced code reaches them only through the three functions below,
@@ -69,7 +71,7 @@ def _readable(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torc
 
 
 class Sites:
-    def __init__(self, tracer: core.Tracer, layers: Layers | None, *, bare: bool) -> None:
+    def __init__(self, tracer: core.Tracer, plan: core.RunPlan, layers: Layers | None) -> None:
         self.layers = layers
         self._tracer = tracer
         self._leaves = LeafHooks(_RECORDER)
@@ -77,7 +79,8 @@ class Sites:
         self.probed_names: set[str] = set()
         self.storages: set[int] | None = None  # While it is a set, those of probed tensors join it.
         # False in a bare run, and in hooks that could not be removed when their run ended.
-        self.probing = not bare
+        self.probing = plan.role != core.Role.BARE
+        self.has_input_grads = plan.probe_input_grads
         _current.append(self)
 
     def selects(self, name: str, kind: int) -> bool:
@@ -117,12 +120,28 @@ class Sites:
             return
         if torch.compiler.is_dynamo_compiling():
             if _is_selected(name, Kind.GRAD) and _can_trace(tensor):
-                torch.ops.gradaudit.observe_grad.default(tensor, name, _RECORDER)
+                torch.ops.gradaudit.observe_grad.default(tensor, name, Kind.GRAD, _RECORDER)
         elif type(tensor) not in _PLAIN and internals.is_distributed(tensor):
             if self.selects(name, Kind.GRAD):
                 tensor.register_hook(lambda grad: self.observe(grad, name, Kind.GRAD))
         elif not self._closed:
-            core.observe_grad(tensor, name, _RECORDER)
+            core.observe_grad(tensor, name, Kind.GRAD, _RECORDER)
+
+    def branch(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        """A view for one module, so that its share of the tensor's gradient can be probed."""
+        is_wanted = (
+            type(tensor) is torch.Tensor and tensor.requires_grad and torch.is_grad_enabled()
+        )
+        if not (
+            is_wanted
+            and _can_trace(tensor)
+            and not tensor.is_nested
+            and _is_selected(name, Kind.INPUT_GRAD)
+        ):
+            return tensor
+        view: torch.Tensor = torch.ops.aten.alias.default(tensor)
+        torch.ops.gradaudit.observe_grad.default(view, name, Kind.INPUT_GRAD, _RECORDER)
+        return view
 
     def note_call(self, name: str) -> None:
         if torch.compiler.is_dynamo_compiling():

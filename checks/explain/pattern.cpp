@@ -1,0 +1,90 @@
+#include "checks/explain/pattern.h"
+
+#include <cmath>
+#include <iomanip>
+
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+constexpr std::size_t kIndicesShown = 6;
+
+// "0.5% too large", "zero", "2 times what it should be"
+std::string in_words(double factor, double blur) {
+  if (std::fabs(factor) <= blur) return "zero";
+  if (std::fabs(factor + 1) <= blur) return "negated";
+  if (factor > 0.55 && factor < 1.45) {
+    return concat(std::setprecision(2), 100 * std::fabs(factor - 1), "% too ",
+                  factor > 1 ? "large" : "small");
+  }
+  return concat(std::setprecision(3), factor, " times the right value");
+}
+
+struct Part {
+  const char* pattern;
+  const char* noun;
+  const Outliers* outliers = nullptr;
+};
+
+// The smallest part of the tensor that holds all of the fault, if any does.
+std::optional<Part> wrong_part(const LocalJudgement& judgement) {
+  // A lost row may have been mostly zeros, and is still better told as a row.
+  constexpr double kLeastFill = 0.125;
+  const Measurement& measured = judgement.measured;
+  std::optional<Part> best;
+  double smallest = 0.5;
+  for (const Part& part :
+       {Part{"rows", "row", &measured.rows}, Part{"columns", "column", &measured.columns},
+        Part{"elements", "element", &measured.elements}}) {
+    const Outliers& outliers = *part.outliers;
+    if (outliers.count == 0 || outliers.rest > judgement.limits.error) continue;
+    const bool is_finer = best && part.outliers == &measured.elements;
+    if (outliers.share > (is_finer ? kLeastFill : 1) * smallest) continue;
+    best = part;
+    smallest = outliers.share;
+  }
+  return best;
+}
+
+std::string describe(const Part& part, double blur) {
+  const Outliers& outliers = *part.outliers;
+  const std::vector<std::int64_t>& indices = outliers.indices;
+  std::vector<std::string> shown;
+  for (const std::int64_t index : indices) {
+    if (shown.size() < kIndicesShown) shown.push_back(concat(index));
+  }
+  std::string which = join(shown, ", ");
+  if (outliers.count > 2 && std::ssize(indices) == outliers.count &&
+      indices.back() - indices.front() + 1 == outliers.count) {
+    which = concat(indices.front(), " to ", indices.back());
+  } else if (outliers.count > std::ssize(shown)) {
+    which += concat(" and ", outliers.count - std::ssize(shown), " more");
+  }
+  return concat(part.noun, outliers.count == 1 ? " " : "s ", which,
+                outliers.count == 1 ? " is " : " are ",
+                outliers.factor ? in_words(*outliers.factor, blur) : "wrong");
+}
+
+}  // namespace
+
+void add_pattern(const LocalJudgement& judgement, Finding& finding) {
+  constexpr double kBlur = 0.02;  // Of a factor, within which it is called 0 or -1.
+  const Measurement& measured = judgement.measured;
+  std::string words = "the error is spread over the tensor";
+  finding.evidence["pattern"] = "spread";
+  const std::optional<Part> part = wrong_part(judgement);
+  if (part) {
+    finding.evidence["pattern"] = part->pattern;
+    finding.evidence["indices"] = part->outliers->indices;
+    words = describe(*part, kBlur);
+  } else if (is_scaled(judgement)) {
+    const double factor = 1 + measured.candidate.scale;
+    finding.evidence["pattern"] = "scale";
+    finding.evidence["factor"] = number(factor);
+    words = concat(measured.is_of_change ? "its update is " : "it is ", in_words(factor, 1e-6));
+  }
+  finding.details.insert(finding.details.begin(), {"pattern", words});
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,101 @@
+#include "checks/report/sensitivity.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <limits>
+#include <map>
+
+#include "src/median.h"
+
+namespace gradaudit {
+namespace {
+
+using Outcomes = std::vector<const Outcome*>;
+
+// The steps that were judged locally, or all if none was; and the others.
+std::pair<Outcomes, Outcomes> split_steps(const Comparison& comparison) {
+  int last = -1;
+  for (const Outcome& outcome : comparison.outcomes) {
+    if (outcome.is_local) last = outcome.step;
+  }
+  std::pair<Outcomes, Outcomes> parts;
+  for (const Outcome& outcome : comparison.outcomes) {
+    if (!outcome.whole() || outcome.reference->fingerprint.norm == 0) continue;
+    (last < 0 || outcome.step <= last ? parts.first : parts.second).push_back(&outcome);
+  }
+  return parts;
+}
+
+// Copies and sums of anchors are checked far more sharply, which says nothing of the backward.
+bool is_computed(const Outcome& outcome) {
+  if (!outcome.is_local) return true;
+  const Measurement& measured = outcome.local->measured;
+  return !measured.is_copy && (measured.site.kind == Kind::ParamGrad ||
+                               is_of_activation(measured.site.kind) || measured.is_far);
+}
+
+double typical_limit(const Outcomes& outcomes) {
+  std::array<std::vector<double>, 4> limits;  // The most telling first.
+  for (const Outcome* outcome : outcomes) {
+    const Kind kind = outcome->site().kind;
+    const std::size_t rank =
+        is_gradient(kind) ? (is_computed(*outcome) ? 0 : 1) : (kind == Kind::Value ? 2 : 3);
+    limits.at(rank).push_back(outcome->limit);
+  }
+  for (std::vector<double>& some : limits) {
+    if (some.empty()) continue;
+    return std::min(median(std::move(some), Middle::Lower), std::numeric_limits<double>::max());
+  }
+  return 0;
+}
+
+}  // namespace
+
+double measure_sensitivity(const Comparison& comparison) {
+  return comparison.bitwise() ? 0 : typical_limit(split_steps(comparison).first);
+}
+
+std::vector<WeakSite> weakest_sites(const Comparison& comparison, double sensitivity) {
+  constexpr double kTimes = 10;
+  if (sensitivity == 0) return {};
+  std::map<Site, double> limits;
+  for (const Outcome* outcome : split_steps(comparison).first) {
+    if (outcome->before_step) continue;
+    double& least = limits.try_emplace(outcome->site(), outcome->limit).first->second;
+    least = std::min(least, outcome->limit);
+  }
+  std::vector<WeakSite> sites;
+  for (const auto& [site, limit] : limits) {
+    if (limit > kTimes * sensitivity) sites.push_back({site, limit});
+  }
+  std::ranges::stable_sort(sites, std::greater(), &WeakSite::limit);
+  return sites;
+}
+
+std::vector<Gap> beyond_sensitivity(const Comparison& comparison) {
+  std::vector<Gap> gaps;
+  if (comparison.bitwise()) return gaps;
+  const auto [judged, later] = split_steps(comparison);
+  if (const double limit = typical_limit(later); limit > 0) {
+    gaps.push_back(
+        {concat("errors below ", scientific(limit), " that begin in step ", later[0]->step,
+                " or later, since anchors had no room for those steps")});
+  }
+  // As behind a layer that starts at zero.
+  std::set<std::string> zeros;
+  for (const Outcome& outcome : comparison.outcomes) {
+    if (outcome.whole() && outcome.site().kind == Kind::ParamGrad)
+      zeros.insert(outcome.site().name);
+  }
+  for (const Outcome* outcome : judged) {
+    if (outcome->site().kind == Kind::ParamGrad) zeros.erase(outcome->site().name);
+  }
+  if (!zeros.empty()) {
+    gaps.push_back(
+        {"gradients that stayed zero, where no wrong factor shows", {zeros.begin(), zeros.end()}});
+  }
+  return gaps;
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,82 @@
+#include "checks/runs/anchors.h"
+
+#include <map>
+
+#include "src/store/transport.h"
+#include "src/text.h"
+
+namespace gradaudit {
+namespace {
+
+std::uint64_t bytes_of(const Record& record) {
+  return element_count(record.shape) * info(record.dtype).size;
+}
+
+std::uint64_t bytes_of(const std::vector<Record>& records) {
+  std::uint64_t bytes = 0;
+  for (const Record& record : records) bytes += bytes_of(record);
+  return bytes;
+}
+
+std::string module_of(const Site& site) {
+  const std::string_view name = base_name(site);
+  return std::string(is_of_activation(site.kind) ? name : name.substr(0, name.rfind('.')));
+}
+
+struct Part {
+  std::set<Site> sites;
+  std::uint64_t bytes = 0;
+};
+
+// In the order in which the step first meets each module.
+std::vector<Part> modules_of(const Trace& trace) {
+  std::vector<Part> parts;
+  std::map<std::string, std::size_t> places;
+  for (const std::vector<Record>* records : {&trace.steps[0].records, &trace.start}) {
+    for (const Record& record : *records) {
+      const auto [place, is_new] = places.try_emplace(module_of(record.site), parts.size());
+      Part& part = is_new ? parts.emplace_back() : parts[place->second];
+      part.sites.insert(record.site);
+      part.bytes += bytes_of(record);
+    }
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::vector<Anchoring> plan_windows(const Trace& trace, std::uint64_t bytes) {
+  if (trace.steps.empty()) return {};
+  std::vector<Anchoring> windows;
+  std::uint64_t taken = bytes_of(trace.start);
+  for (const Step& step : trace.steps) {
+    taken += bytes_of(step.records);
+    if (taken > bytes) break;
+    windows = {{.last_step = step.index}};
+  }
+  if (!windows.empty()) return windows;
+
+  std::vector<Part> joined;
+  for (Part& part : modules_of(trace)) {
+    if (joined.empty() || joined.back().bytes + part.bytes > bytes) joined.emplace_back();
+    joined.back().sites.merge(part.sites);
+    joined.back().bytes += part.bytes;
+  }
+  for (Part& part : joined) windows.push_back({trace.steps[0].index, std::move(part.sites)});
+  return windows;
+}
+
+RunPlan with_anchors(RunPlan plan, Role side, Anchoring anchoring) {
+  // Ranks run each other's plans, so a set is named for what it holds, and not by a count.
+  const RunPlan essence{.role = plan.role,
+                        .anchoring = anchoring,
+                        .stage = plan.stage,
+                        .capturing_steps = plan.capturing_steps,
+                        .without_dropout = plan.without_dropout};
+  anchoring.set =
+      concat(side == Role::Bare ? "bare/" : "probed/", std::hash<std::string>()(pack(essence)));
+  plan.anchoring = std::move(anchoring);
+  return plan;
+}
+
+}  // namespace gradaudit

@@ -1,0 +1,17 @@
+// The runs of local judging: candidates that keep anchors, and eager runs that follow them.
+#pragma once
+
+#include "checks/runs/baseline.h"
+
+namespace gradaudit {
+
+// Gives both sides their local judgements, and compares them again. It may first replace the
+// baseline's runs with ones that keep anchors. Where a run fails, noise runs are left to judge.
+void judge_locally(const Config& config, Runs& runs, Baseline& baseline);
+
+// Another run of the candidate, up to the root's step, and compared as the root was. It has no
+// trace if the runner cannot make it.
+Side judge_variant(const Config& config, Runs& runs, const Baseline& baseline, const Root& root,
+                   RunPlan plan);
+
+}  // namespace gradaudit

@@ -1,0 +1,25 @@
+"""What another rounding could have added to a tensor."""
+
+import torch
+
+_PATTERNS = 1 << 16
+
+
+class Dither:
+    """Equal numbers get the same, since they round alike: their errors do not average out."""
+
+    def __init__(self, seed: int) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        table = torch.rand(_PATTERNS, generator=generator, dtype=torch.float32, device="cpu")
+        self._tables = {table.device: table - 0.5}
+
+    def of(self, tensor: torch.Tensor, eps: float) -> torch.Tensor:
+        """At most half an ulp of the coarser of its own type and one with that `eps`."""
+        if tensor.device not in self._tables:
+            self._tables[tensor.device] = self._tables[torch.device("cpu")].to(tensor.device)
+        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        bits = tensor.float().view(torch.int32)
+        shares = self._tables[tensor.device][(bits ^ (bits >> 16)) & (_PATTERNS - 1)]
+        # An ulp is between half of eps and all of it, as a share of the number.
+        size = 0.75 * max(eps, torch.finfo(tensor.dtype).eps)
+        return (wide * shares).mul_(size).nan_to_num_(0, 0, 0)
