@@ -1,8 +1,7 @@
 """Which sites an audit has, what they are called, and what they hold."""
 
-from dataclasses import dataclass
-
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 import pytest
 import torch

@@ -66,7 +66,8 @@ def run(
         return tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
 
     module = copy.deepcopy(module).to(wide) if wide else copy.deepcopy(module)
-    forward, results = prepare(module), {}
+    forward = prepare(module)
+    results: Results = {}
     for number, call in enumerate(saved["calls"]):
         leaves = tree_map_only(torch.Tensor, fresh, copy.deepcopy(call["arguments"]))
         args, kwargs = tree_map_only(torch.Tensor, torch.clone, leaves)  # It may write to them.
@@ -77,7 +78,7 @@ def run(
         pairs = [(outputs[i], grad.to(outputs[i])) for i, grad in call["gradients"].items()]
         module.zero_grad()
         if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
         inputs = [
             (f"input {i}", t) for i, t in enumerate(tree_leaves(leaves)) if torch.is_tensor(t)
         ]

@@ -28,7 +28,9 @@ _STEPS = {
     "grid_sampler_2d_backward", "grid_sampler_3d_backward", "multi_margin_loss_backward",
 }  # fmt: skip
 # Their integers or flags do not hang on how an input was rounded.
-_STEADY = ("isnan", "isinf", "isposinf", "isneginf", "batch_norm", "attention", "dropout", "rnn")
+_STEADY = (
+    "isnan", "isinf", "isposinf", "isneginf", "batch_norm", "attention", "dropout", "rnn", "_amp_",
+)  # fmt: skip
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 

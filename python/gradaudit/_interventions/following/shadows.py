@@ -58,7 +58,7 @@ class Shadows:
     def __init__(self, dither: Dither | None) -> None:
         self._dither = dither
         self._shadows: WeakKeyDictionary[torch.UntypedStorage, _Shadow] = WeakKeyDictionary()
-        self._refused: set[tuple[Any, torch.dtype]] = set()
+        self._refused: set[tuple[Any, torch.dtype | None]] = set()
         self.coarsest_eps = 0.0  # Of all that the ops have computed in.
 
     def is_of_this_run(self, tensor: torch.Tensor) -> bool:
@@ -157,16 +157,23 @@ class Shadows:
             return None, _UNSEEN
         sizes = [tensor.element_size() for tensor in floats if tensor.dim() > 0]
         wide = torch.float32 if max(sizes, default=4) == 2 else torch.float64
-        if ops.may_be_widened(call) and (call.op, wide) not in self._refused:
+        if ops.may_be_widened(call) and (outputs := self._try_again(call, wide)) is not None:
+            return outputs, Trail.PLAIN
+        if not has_residual:
+            return None, Trail.FAR
+        outputs = self._try_again(call, None)
+        return outputs, _UNSEEN if outputs is None else Trail.FAR
+
+    def _try_again(self, call: Call, wide: torch.dtype | None) -> list[torch.Tensor] | None:
+        """Nothing if the op refuses that type, or the layout of the copies."""
+        if (call.op, wide) not in self._refused:
             try:
-                return self._run_again(call, wide), Trail.PLAIN
+                return self._run_again(call, wide)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:
                 self._refused.add((call.op, wide))
-        if not has_residual:
-            return None, Trail.FAR
-        return self._run_again(call, None), Trail.FAR
+        return None
 
     def _run_again(self, call: Call, wide: torch.dtype | None) -> list[torch.Tensor]:
         """Without a wider type, on inputs that have rounded otherwise."""
