@@ -181,6 +181,10 @@ void check_activity(Audit& audit) {
          "call run.end_step() for each run.begin_step(), and let no exception leave a step"});
   }
   check_sites(reference, candidate, baseline.probed.comparison, audit.casebook);
+  if (const std::string& failure = baseline.probed.local_failure; !failure.empty()) {
+    audit.casebook.gaps.push_back(
+        {"some modules on their own: in a run for local judging, " + failure});
+  }
   check_writes(baseline, audit.casebook.gaps);
 }
 

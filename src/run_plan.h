@@ -48,6 +48,7 @@ struct Anchoring {
 struct Following {
   std::string set;
   int dither = 0;  // From 1, the seed of what is added to the anchors, as other rounding would.
+  std::set<Site> uneven;  // Seen more often in one run than in the other, in some step.
 };
 
 inline constexpr const char* kLoss = "the loss";

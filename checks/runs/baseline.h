@@ -24,6 +24,7 @@ struct Side {
   Comparison comparison;
   Local local;
   std::optional<Anchoring> kept;  // What that run has left in the audit's files.
+  std::string local_failure;      // What ended a run of local judging, if anything did.
 };
 
 // The first place at which the reference differs from itself by more than rounding.

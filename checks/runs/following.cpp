@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <utility>
 
 #include "checks/runs/anchors.h"
@@ -14,6 +15,27 @@ using Ruling = LocalJudgement::Ruling;
 
 bool has_run(const TracePtr& trace) {
   return trace && !trace->facts.failure;
+}
+
+void note_failure(const Trace& trace, Side& side) {
+  if (const auto& failure = trace.facts.failure) side.local_failure = failure->message;
+}
+
+std::set<Site> uneven_sites(const Trace& one, const Trace& other) {
+  std::set<Site> sites;
+  for (const Step& step : other.steps) {
+    const Step* same = one.find_step(step.index);
+    if (same == nullptr) continue;
+    std::map<Site, int> surplus;
+    for (const Record& record : step.records) ++surplus[record.site];
+    for (const Record& record : same->records) {
+      if (const auto found = surplus.find(record.site); found != surplus.end()) --found->second;
+    }
+    for (const auto& [site, count] : surplus) {
+      if (count != 0) sites.insert(site);
+    }
+  }
+  return sites;
 }
 
 // Judges one side by one set of anchors.
@@ -58,9 +80,12 @@ class Follower {
         concat(purpose, ", from the anchors", side_.role == Role::Bare ? " without probes" : ""));
     plan.last_step = last_step;
     plan.stage = Stage::None;
-    plan.following = Following{anchoring_.set, dither_};
+    plan.following = Following{
+        anchoring_.set, dither_,
+        uneven_sites(is_own ? *baseline_.probed.trace : *baseline_.reference, *side_.trace)};
     const TracePtr trace = runs_.run(std::move(plan));
     if (!trace) return false;
+    note_failure(*trace, side_);
     side_.local.add(*side_.trace, trace->measurements, yardstick,
                     baseline_.pairing.narrower_eps > 0);
     return !trace->measurements.empty();
@@ -94,6 +119,7 @@ bool run_with_anchors(Runs& runs, Baseline& baseline) {
       windows.empty() ? RunPlan() : keeping(Role::Candidate, "candidate, with anchors");
   TracePtr probed = windows.empty() ? nullptr : runs.run(plan);
   if (!has_run(probed)) {
+    if (const TracePtr& last = probed ? probed : reference) note_failure(*last, baseline.probed);
     baseline.has_input_grads = had_input_grads;
     return false;
   }

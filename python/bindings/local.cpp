@@ -13,7 +13,14 @@ void bind_local(py::module_& module) {
 
   py::class_<Following>(module, "Following")
       .def_readonly("set", &Following::set)
-      .def_readonly("dither", &Following::dither);
+      .def_readonly("dither", &Following::dither)
+      .def_property_readonly("uneven", [](const Following& following) {
+        std::vector<std::pair<std::string, int>> sites;
+        sites.reserve(following.uneven.size());
+        for (const Site& site : following.uneven)
+          sites.emplace_back(site.name, static_cast<int>(site.kind));
+        return sites;
+      });
 
   py::enum_<Trail>(module, "Trail")
       .value("PLAIN", Trail::Plain)
@@ -34,6 +41,7 @@ void bind_local(py::module_& module) {
       .def(py::init([](int step, std::string name, int kind, int occurrence) {
         return Measurement{step, {std::move(name), static_cast<Kind>(kind)}, occurrence};
       }))
+      .def_property_readonly("error", [](const Measurement& made) { return made.candidate.error; })
       .def_readwrite("trail", &Measurement::trail)
       .def_readwrite("is_far", &Measurement::is_far)
       .def_readwrite("eps", &Measurement::eps)

@@ -102,6 +102,7 @@ class Anchoring:
 class Following:
     set: str
     dither: int
+    uneven: list[tuple[str, int]]
 
 class Trail:
     PLAIN: ClassVar[Trail]
@@ -123,6 +124,7 @@ class Outliers:
     ) -> None: ...
 
 class Measurement:
+    error: float
     trail: Trail
     is_far: bool
     eps: float

@@ -30,7 +30,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Source, file, line, code)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LogLimits, records, value_bytes, value_replays)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Jitter, number, audit_seed, first_step, least_eps)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Anchoring, last_step, sites, set)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Following, set, dither)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Following, set, dither, uneven)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Deviation, error, scale, row, column)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outliers, indices, count, share, rest, factor)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Measurement, step, site, occurrence, trail, eps, coarsest_eps,

@@ -67,6 +67,14 @@ def drifting(model):
     return wrapper
 
 
+def in_bf16(run, model, x, y, gain=1):
+    if not run.is_reference and model.index == 0:
+        model.down.register_full_backward_hook(lambda _, grads, __: (grads[0] * gain,))
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(x).float()
+    cross_entropy(logits if run.is_reference else logits.log_softmax(1), y).backward()
+
+
 def converted(run, model, x, y):
     if model.index == 0:
         model.to(x.device)
@@ -157,6 +165,8 @@ def cases():
         "fsdp": (fsdp, {}),
         "fsdp compiled": (loop(sharded, whole_step=False), AOT),
         "fsdp wrong": (loop(sharded, wrong_on_rank_1), {"backend": "eager"}),
+        "fsdp in bf16": (loop(sharded, in_bf16), {"backend": "eager"}),
+        "fsdp 2% off": (loop(sharded, partial(in_bf16, gain=1.02)), {"backend": "eager"}),
         "fsdp frozen": (loop(sharded, frozen_on_rank_1), {}),
         "fsdp against whole": (fsdp, {"reference": whole_shards, **SUMS}),
         "fsdp undivided": (partial(fsdp, divisor=1), {"reference": whole_shards, **SUMS}),

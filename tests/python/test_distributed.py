@@ -26,6 +26,7 @@ FAULTS = {
     "mean of ranks' means": ("micro_batch_weights", 0, 0, "down.bias"),
     "by hand, forgetful": ("ranks_disagree", 1, 0, "down.bias"),
     "fsdp wrong": ("wrong_backward", 1, 2, "down"),
+    "fsdp 2% off": ("wrong_backward", 0, 0, "up"),
     "fsdp frozen": ("frozen_scalar", 1, 3, "down"),
     "fsdp undivided": ("grad_scaled", 0, 0, "down.weight"),
     "fsdp zeroing": ("micro_batch_lost", 0, 0, "up.weight"),

@@ -255,7 +255,9 @@ def test_a_full_disk_leaves_the_judging_to_noise(monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(torch, "save", refuse)
-    assert_inconclusive(audit(training()), "could pass")
+    report = audit(training())
+    assert_inconclusive(report, "could pass")
+    assert "No space left on device" in str(report)
     audit(training(precision="fp32")).assert_ok()
 
 
@@ -385,3 +387,15 @@ def test_another_attention_may_take_its_mask_in_another_type(is_causal):
 
     report = audit(train)
     assert report.verdict == ("pass" if is_causal else "fail"), report
+
+
+def test_a_call_that_only_the_reference_makes_takes_no_anchor():
+    def call(model, x):
+        if type(model.norm) is RmsNorm:
+            with torch.no_grad():
+                model(x.flip(1))
+        return model(x)
+
+    audit(training(call=call)).assert_ok()
+    fault = Fault(UP, "forward", 1.01)
+    assert where(audit(training(with_faults(fault), call=call))) == (0, UP, "value")

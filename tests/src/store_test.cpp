@@ -61,7 +61,7 @@ TEST(Store, EveryFieldOfAPlanSurvivesItsJourney) {
                      .saved_calls = {"fc"},
                      .stage = Stage::None,
                      .jitter = Jitter{6, ~0ULL, 7, 0.25},
-                     .following = Following{"bare/2", 3},
+                     .following = Following{"bare/2", 3, {{"fc", Kind::Value}}},
                      .capturing_steps = std::set<int>{},
                      .without_dropout = true,
                      .loss_factor = 0.5};
@@ -72,12 +72,12 @@ TEST(Store, EveryFieldOfAPlanSurvivesItsJourney) {
                  jitter, following, capturing_steps, without_dropout, loss_factor] = plan;
     const auto [number, seed, first_step, least_eps] = jitter.value_or(Jitter{-1});
     const auto [last_anchored, sites, kept] = anchoring.value_or(Anchoring{-1});
-    const auto [followed, dither] = following.value_or(Following{"", -1});
+    const auto [followed, dither, uneven] = following.value_or(Following{"", -1});
     return std::tuple(role, purpose, last_step, keep, keep_step, limits.records, limits.value_bytes,
                       limits.value_replays, note_layers, tape_captures, tape_from, stage, number,
                       seed, first_step, capturing_steps, without_dropout, writes, probe_losses,
                       loss_factor, probe_input_grads, saved_calls, least_eps, last_anchored, sites,
-                      kept, followed, dither);
+                      kept, followed, dither, uneven);
   };
   for (const RunPlan& plan : {sent, RunPlan{}}) {
     EXPECT_TRUE(fields(unpack_plan(pack(plan))) == fields(plan)) << plan.purpose;

@@ -8,7 +8,7 @@ import torch
 
 from gradaudit._interventions.following import measuring
 from gradaudit._interventions.following.dither import Dither
-from gradaudit._interventions.following.matching import Matching
+from gradaudit._interventions.following.matching import Matching, Site
 from gradaudit._interventions.following.shadows import Shadows, Trail, write
 from gradaudit._native import core
 from gradaudit._run.anchors import START, Anchors, load_anchors
@@ -18,6 +18,9 @@ from gradaudit._run.watching.sites import Kind
 from gradaudit._torch import internals
 from gradaudit._torch.ops import Call, OpMode
 from gradaudit._torch.settings import syncs_allowed
+
+# Where one run calls a module more often, a tensor that is so far off is of such a call.
+_UNRELATED = 0.3
 
 
 @contextmanager
@@ -36,7 +39,7 @@ class _Follower(OpMode, StepListener):
         self._run = run
         self._folder = run.anchors / plan.set
         self._shadows = Shadows(Dither(plan.dither) if plan.dither else None)
-        self._matching = Matching({})
+        self._matching = Matching({}, set(plan.uneven))
         self._before: Anchors | None = None  # Of the step before.
         self._is_at_start = False
 
@@ -62,42 +65,53 @@ class _Follower(OpMode, StepListener):
                 tensor, name, kind, recorder, unless = call.args
                 if recorder == core.AUDIT_RECORDER and (unless is None or not unless.item()):
                     with internals.below_autograd():
-                        self._follow(tensor, name, kind)
+                        self._follow(tensor, (name, kind))
             return result
 
     def _move_on(self, step: int) -> None:
         self._before = self._matching.anchors
-        self._matching = Matching(load_anchors(self._folder, step))
+        self._matching = Matching(load_anchors(self._folder, step), self._matching.uneven)
 
-    def _follow(self, tensor: torch.Tensor, name: str, kind: int) -> None:
-        shadows = self._shadows
-        found = self._matching.find((name, kind), tensor)
-        if found is None or tensor.numel() == 0:
-            if shadows.is_rounded(tensor):
+    def _follow(self, tensor: torch.Tensor, site: Site) -> None:
+        shadows, anchors = self._shadows, self._matching.anchors.get(site, [])
+        occurrence = self._matching.find(site, tensor) if tensor.numel() > 0 else None
+        if occurrence is None:
+            if anchors and all(anchor.shape != tensor.shape for anchor in anchors):
+                shadows.lengthen_trail(tensor, Trail.FRAGILE)
+            elif shadows.is_rounded(tensor):
                 shadows.lengthen_trail(tensor, Trail.FAR)
             return
-        occurrence, is_new = found
-        anchor = self._matching.anchors[name, kind][occurrence].to(tensor.device)
-        made = core.Measurement(self._run.steps.current or 0, name, kind, occurrence)
-        is_equal = self._measure(made, tensor, anchor, (name, kind))
-        # A mask may have another form on purpose, and wrong indices may point anywhere.
-        is_other = not made.is_comparable and kind == Kind.INPUT
-        if not (tensor.is_floating_point() or tensor.is_complex()):
-            is_other = not is_equal and Trail.FRAGILE not in shadows.trail_of(tensor)
-        if shadows.is_of_this_run(tensor) and not is_other:
-            if not is_equal:
-                write(tensor, anchor)
-                made.was_replaced = True
-            shadows.start_again(tensor, may_be_unrounded=kind in Kind.OF_ACTIVATIONS)
-        if is_new and not self._is_at_start:
+        anchor = anchors[occurrence].to(tensor.device)
+        made = core.Measurement(self._run.steps.current or 0, *site, occurrence)
+        is_equal = self._measure(made, tensor, anchor, site)
+        if site in self._matching.uneven and not (made.is_comparable and made.error < _UNRELATED):
+            shadows.lengthen_trail(tensor, Trail.FAR)
+            return
+        if self._matching.claim(site, occurrence) and not self._is_at_start:
             self._run.measurements.append(made)
+        if not self._may_replace(tensor, made, site):
+            if not is_equal and tensor.dtype == anchor.dtype:
+                shadows.lengthen_trail(tensor, Trail.FRAGILE)
+            return
+        if not is_equal:
+            write(tensor, anchor)
+            made.was_replaced = True
+        shadows.start_again(tensor, may_be_unrounded=site[1] in Kind.OF_ACTIVATIONS)
+
+    def _may_replace(self, tensor: torch.Tensor, made: core.Measurement, site: Site) -> bool:
+        """A mask may have another form on purpose, and wrong indices may point anywhere."""
+        if not self._shadows.is_of_this_run(tensor):
+            return False
+        if tensor.is_floating_point() or tensor.is_complex():
+            return made.is_comparable or site[1] != Kind.INPUT
+        return made.is_comparable or Trail.FRAGILE in self._shadows.trail_of(tensor)
 
     def _measure(
         self,
         made: core.Measurement,
         tensor: torch.Tensor,
         anchor: torch.Tensor,
-        site: tuple[str, int],
+        site: Site,
     ) -> bool:
         """Returns whether the two are equal."""
         shadows = self._shadows

@@ -76,6 +76,11 @@ def may_flip(
     return is_discrete or is_coarse or divides_whole or name in _STEPS
 
 
+def unshards(call: Call) -> bool:
+    """FSDP's last copy of gathered parameters, which are the candidate's own bit for bit."""
+    return (call.namespace, call.name) == ("fsdp", "split_with_sizes_copy")
+
+
 def is_blank(call: Call) -> bool:
     return call.is_allocation or call.name in ("zeros", "zeros_like", "new_zeros")
 

@@ -7,21 +7,23 @@ import torch
 from gradaudit._run.anchors import Anchors
 from gradaudit._run.watching.sites import Kind
 
-_Site = tuple[str, int]
+Site = tuple[str, int]
 _DIGEST = 61  # Numbers. It is prime, so that each sums all columns.
 
 
 class Matching:
     """Of one step."""
 
-    def __init__(self, anchors: Anchors) -> None:
+    def __init__(self, anchors: Anchors, uneven: set[Site]) -> None:
+        """`uneven` are the sites that the candidate saw more or less often than this run will."""
         self.anchors = anchors
-        self._seen: Counter[_Site] = Counter()
-        self._used: dict[_Site, set[int]] = defaultdict(set)
-        self._digests: dict[_Site, torch.Tensor] = {}
+        self.uneven = uneven
+        self._seen: Counter[Site] = Counter()
+        self._used: dict[Site, set[int]] = defaultdict(set)
+        self._digests: dict[Site, torch.Tensor] = {}
 
-    def find(self, site: _Site, tensor: torch.Tensor) -> tuple[int, bool] | None:
-        """Which of the site's anchors it is, and whether none has been matched with that before.
+    def find(self, site: Site, tensor: torch.Tensor) -> int | None:
+        """Which of the site's anchors it is.
 
         A compiler reorders the calls of a module, and checkpointing repeats them, so activations
         and their gradients get the nearest.
@@ -29,22 +31,23 @@ class Matching:
         anchors = self.anchors.get(site, [])
         turn = self._seen[site]
         self._seen[site] += 1
-        used = self._used[site]
-        if site[1] not in Kind.OF_ACTIVATIONS:
-            options = [turn] if turn < len(anchors) else []
-        else:
+        if site[1] in Kind.OF_ACTIVATIONS:
             options = list(range(len(anchors)))
+        else:
+            options = [turn] if turn < len(anchors) and site not in self.uneven else []
         options = [option for option in options if anchors[option].shape == tensor.shape]
-        if not options:
-            return None
         if len(options) > 1:
             if site not in self._digests:
                 self._digests[site] = torch.stack(list(map(_digest, anchors)))
             gaps = (self._digests[site] - _digest(tensor)).norm(dim=1).tolist()
-            options.sort(key=lambda option: (gaps[option], option in used))
-        is_new = options[0] not in used
-        used.add(options[0])
-        return options[0], is_new
+            options.sort(key=lambda option: (gaps[option], option in self._used[site]))
+        return options[0] if options else None
+
+    def claim(self, site: Site, occurrence: int) -> bool:
+        """Returns whether nothing has been matched with that anchor before."""
+        is_new = occurrence not in self._used[site]
+        self._used[site].add(occurrence)
+        return is_new
 
 
 def _digest(tensor: torch.Tensor) -> torch.Tensor:

@@ -96,8 +96,10 @@ class Shadows:
         self._set_residual(shadow, tensor, residual)
 
     def lengthen_trail(self, tensor: torch.Tensor, trail: Trail) -> None:
-        if shadow := self._find(tensor):
-            shadow.trail |= trail
+        if _has_storage(tensor):
+            self._shadows.setdefault(
+                tensor.untyped_storage(), _Shadow(is_owned=False)
+            ).trail |= trail
 
     def end_step(self) -> None:
         """What outlives a step without an anchor gathers the rounding of many."""
@@ -127,6 +129,8 @@ class Shadows:
 
         result = call.run()
         outputs = call.outputs(result)
+        if ops.unshards(call):
+            trail, is_rounded, rounds = Trail.PLAIN, False, False
         if ops.may_flip(call, floats, outputs, self.is_rounded):
             trail |= Trail.FRAGILE
         elif floats and ops.tests_signs(call):
