@@ -17,7 +17,7 @@ $(info There is neither a GPU nor nvcc, so this builds for the CPU alone.)
 export GRADAUDIT_CUDA := OFF
 endif
 
-FOLDERS := src hooks checks library python tests examples
+FOLDERS := src shield hooks checks library python tests examples
 CXX_FILES := $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 INPUTS := $(CXX_FILES) CMakeLists.txt pyproject.toml $(wildcard cmake/*.* */CMakeLists.txt) \
 	$(shell find python/gradaudit -type f -not -name '*.pyc')

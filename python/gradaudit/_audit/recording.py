@@ -62,7 +62,9 @@ def _record_runs(
     setup: Setup, script: Script, recording: core.Recording, exchange: Exchange | None, noise: bool
 ) -> int:
     lost = 0
-    for number, plan in enumerate(plans(setup.config.seed, noise=noise)):
+    itself, *noise_runs = enumerate(plans(setup.config.seed, noise=noise))
+    # Only the run itself keeps what it writes. It comes last, so that all start from the same files.
+    for number, plan in (*noise_runs, itself):
 
         def run(plan: core.RunPlan, number: int = number) -> core.Trace:
             folder = recording.folder(setup.rank, number)

@@ -36,11 +36,11 @@ def reproduce(setup: Setup, loops: Loops, finding: Finding, folder: Path) -> Rep
         plan.stage, plan.last_step, plan.saved_calls = core.Stage.NONE, finding.step, modules
         answer(setup, loops, plan)
 
-    draft = setup.anchors / "repro"
+    draft = setup.scratch / "repro"
     draft.mkdir(exist_ok=True)
     problems = []
     for number, module in enumerate(modules):
-        files = {side: file_of(setup.anchors, role, number) for side, role in _SIDES.items()}
+        files = {side: file_of(setup.scratch, role, number) for side, role in _SIDES.items()}
         reasons = [file.with_suffix(".txt") for file in files.values()]
         if reason := next((r.read_text() for r in reasons if r.exists()), None):
             problems.append(f"{module} cannot be pickled: {reason}")

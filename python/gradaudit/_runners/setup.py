@@ -33,7 +33,7 @@ class Setup:
     backend: str  # Never "auto".
     determinism: Determinism
     rank: int
-    anchors: Path  # A temporary folder.
+    scratch: Path  # A temporary folder, for anchors and for the files that a script writes.
 
 
 class Loops(NamedTuple):
@@ -66,8 +66,8 @@ def prepare(
     train = loops["train"]
     determinism: Determinism = "off" if config.deterministic == core.Determinism.OFF else "strict"
     rank = torch.distributed.get_rank() if is_distributed() else 0
-    anchors = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradaudit-")))
-    setup = Setup(config, device, backend, determinism, rank, anchors)
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradaudit-")))
+    setup = Setup(config, device, backend, determinism, rank, scratch)
     return setup, Loops(train, loops.get("reference", train))
 
 

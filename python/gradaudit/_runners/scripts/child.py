@@ -24,7 +24,7 @@ def main(folder: Path) -> None:
     from gradaudit._torch.source import user_traceback
 
     job: Job = pickle.loads((folder / "job").read_bytes())
-    if os.getppid() != job.parent:
+    if job.parent not in (None, os.getppid()):
         return
     has_stopped = True
     try:

@@ -13,6 +13,7 @@ from pathlib import Path
 from gradaudit._errors import ConfigError, RemoteError
 from gradaudit._native import core
 from gradaudit._runners.ranks.exchange import Exchange
+from gradaudit._runners.scripts import shield
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.setup import Setup
 
@@ -25,7 +26,7 @@ class Job:
     script: Script
     plan: bytes
     store_in: Path | None  # A recording's folder for this run. Then the result has no records.
-    parent: int
+    parent: int | None  # None under the shield, which ends the run itself.
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,21 @@ def run_in_process(
     exchange: Exchange | None,
     store_in: Path | None = None,
 ) -> core.Trace:
-    """Only a recording's own run shows the script's output, and reads standard input."""
+    """Only a recording's own run shows the script's output, reads standard input and keeps the
+    files that it writes."""
     is_shown = store_in is not None and plan.jitter is None
-    job = Job(setup, script, core.pack_plan(plan), store_in, os.getpid())
+    is_shielded = shield.is_wanted() and not is_shown
+    job = Job(setup, script, core.pack_plan(plan), store_in, None if is_shielded else os.getpid())
     with tempfile.TemporaryDirectory(prefix="gradaudit-") as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps(job))
+        command = [sys.executable, "-m", "gradaudit._runners.scripts.child", name]
+        if is_shielded:
+            own = [folder, setup.scratch, *([store_in.parent] if store_in else [])]
+            command[:0] = shield.command(script, shield.new_store(setup.scratch, exchange), own)
         with (folder / "output").open("w+b") as output:
             status = subprocess.call(
-                [sys.executable, "-m", "gradaudit._runners.scripts.child", name],
+                command,
                 cwd=script.folder,
                 env=_environment(setup, exchange),
                 stdin=None if is_shown else subprocess.DEVNULL,
@@ -59,6 +66,12 @@ def run_in_process(
             )
             output.seek(max(0, output.tell() - _OUTPUT_SHOWN))
             said = output.read().decode(errors="replace").strip()
+        if is_shielded and status == shield.CANNOT_START:
+            raise ConfigError(
+                f"cannot keep {script.path.name} from changing your files ({said}). That needs "
+                "ptrace and seccomp, and no debugger. If the script may write as it likes in "
+                "every run, set GRADAUDIT_SHIELD=off"
+            )
         said = f"The end of its output:\n{said}\n\n" if said else ""
         if not (folder / "result").exists():
             how = f"was ended by {signal.strsignal(-status)!r}" if status < 0 else "ended abruptly"
