@@ -21,10 +21,18 @@ constexpr int kOpenAt2 = 437;
 constexpr int kAccessAt2 = 439;
 constexpr int kFirstUnknown = 452;
 
-Operand target(int path, Access access) { return {kNoArgument, path, access, true}; }
-Operand itself(int path, Access access) { return {kNoArgument, path, access, false}; }
-Operand target_at(int folder, Access access) { return {folder, folder + 1, access, true}; }
-Operand itself_at(int folder, Access access) { return {folder, folder + 1, access, false}; }
+Operand target(int path, Access access) {
+  return {kNoArgument, path, access, true};
+}
+Operand itself(int path, Access access) {
+  return {kNoArgument, path, access, false};
+}
+Operand target_at(int folder, Access access) {
+  return {folder, folder + 1, access, true};
+}
+Operand itself_at(int folder, Access access) {
+  return {folder, folder + 1, access, false};
+}
 
 Operand flagged_at(Access access, std::uint64_t flags) {
   return {0, 1, access, (flags & AT_SYMLINK_NOFOLLOW) == 0};

@@ -25,7 +25,7 @@ constexpr mode_t kStub = S_IFREG | S_ISVTX | 0400;  // Such a file holds the pat
 constexpr int kMostLinks = 40;
 
 mode_t mode_at(const std::string& place) {
-  struct stat status {};
+  struct stat status{};
   if (lstat(place.c_str(), &status) == 0) return status.st_mode;
   if (errno != ENOENT) fail(errno);
   return 0;
@@ -99,13 +99,21 @@ Overlay::Overlay(const std::string& store, std::vector<std::string> exempt)
       exempt_(std::move(exempt)),
       lock_(checked(open((store + "/lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), "open")) {}
 
-Overlay::~Overlay() { close(lock_); }
+Overlay::~Overlay() {
+  close(lock_);
+}
 
-void Overlay::lock() const { checked(flock(lock_, LOCK_EX)); }
+void Overlay::lock() const {
+  checked(flock(lock_, LOCK_EX));
+}
 
-void Overlay::unlock() const { flock(lock_, LOCK_UN); }
+void Overlay::unlock() const {
+  flock(lock_, LOCK_UN);
+}
 
-bool Overlay::has_changes() const { return mode_at(files_) != 0; }
+bool Overlay::has_changes() const {
+  return mode_at(files_) != 0;
+}
 
 std::optional<std::string> Overlay::name_of(const std::string& place) const {
   if (!(place + "/").starts_with(files_ + "/")) return std::nullopt;

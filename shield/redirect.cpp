@@ -51,10 +51,12 @@ class Redirector {
   }
 
   Lookup find(const Operand& operand, const std::string& path) const {
-    const std::string start = path.starts_with('/') ? "" : thread_.path_of(folder_of(operand)) + "/";
+    const std::string start =
+        path.starts_with('/') ? "" : thread_.path_of(folder_of(operand)) + "/";
     if (!(start + path).starts_with('/')) fail(ENOTDIR);
     const bool must_be_folder = path.ends_with('/') || path.ends_with("/.");
-    const bool follows = operand.follows_link || (must_be_folder && operand.access <= Access::kRead);
+    const bool follows =
+        operand.follows_link || (must_be_folder && operand.access <= Access::kRead);
     return overlay_.find(start + path, follows, thread_.id());
   }
 

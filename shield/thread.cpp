@@ -17,18 +17,36 @@ namespace {
 #if defined(__x86_64__)
 constexpr std::uint32_t kArchitecture = AUDIT_ARCH_X86_64;
 constexpr int kInstructionBytes = 2;
-auto& number_in(auto& r) { return r.orig_rax; }
-auto& next_number_in(auto& r) { return r.rax; }
-auto& result_in(auto& r) { return r.rax; }
-auto& instruction_in(auto& r) { return r.rip; }
-auto arguments_in(auto& r) { return std::array{&r.rdi, &r.rsi, &r.rdx, &r.r10, &r.r8, &r.r9}; }
+auto& number_in(auto& r) {
+  return r.orig_rax;
+}
+auto& next_number_in(auto& r) {
+  return r.rax;
+}
+auto& result_in(auto& r) {
+  return r.rax;
+}
+auto& instruction_in(auto& r) {
+  return r.rip;
+}
+auto arguments_in(auto& r) {
+  return std::array{&r.rdi, &r.rsi, &r.rdx, &r.r10, &r.r8, &r.r9};
+}
 #elif defined(__aarch64__)
 constexpr std::uint32_t kArchitecture = AUDIT_ARCH_AARCH64;
 constexpr int kInstructionBytes = 4;
-auto& number_in(auto& r) { return r.regs[8]; }
-auto& next_number_in(auto& r) { return r.regs[8]; }
-auto& result_in(auto& r) { return r.regs[0]; }
-auto& instruction_in(auto& r) { return r.pc; }
+auto& number_in(auto& r) {
+  return r.regs[8];
+}
+auto& next_number_in(auto& r) {
+  return r.regs[8];
+}
+auto& result_in(auto& r) {
+  return r.regs[0];
+}
+auto& instruction_in(auto& r) {
+  return r.pc;
+}
 auto arguments_in(auto& r) {
   return std::array{r.regs, r.regs + 1, r.regs + 2, r.regs + 3, r.regs + 4, r.regs + 5};
 }
@@ -44,7 +62,9 @@ iovec theirs(std::uint64_t address, std::size_t size) {
 
 }  // namespace
 
-std::uint32_t architecture() { return kArchitecture; }
+std::uint32_t architecture() {
+  return kArchitecture;
+}
 
 Thread::Thread(pid_t id) : id_(id) {
   iovec all{&registers_, sizeof registers_};
@@ -90,7 +110,9 @@ void Thread::skip(std::int64_t result) {
   store();
 }
 
-std::int64_t Thread::result() const { return result_in(registers_); }
+std::int64_t Thread::result() const {
+  return result_in(registers_);
+}
 
 void Thread::put_back(const Arguments& arguments) {
   const std::int64_t returned = result();

@@ -24,7 +24,9 @@ def describe(path):
     if path.is_symlink():
         return "link", str(path.readlink())
     if path.is_dir():
-        kinds = {e.name: (e.is_symlink(), e.is_dir(follow_symlinks=False)) for e in os.scandir(path)}
+        kinds = {
+            e.name: (e.is_symlink(), e.is_dir(follow_symlinks=False)) for e in os.scandir(path)
+        }
         return {name: (kinds[name], describe(path / name)) for name in sorted(kinds)}
     return path.read_text(), stat.S_IMODE(status.st_mode)
 

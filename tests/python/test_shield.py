@@ -70,7 +70,14 @@ def test_other_programs_are_shielded_too(shielded, home):
         printf '#!/bin/sh\\ncat a' > new; chmod +x new; ./new; echo; find . -type f | sort
     """
     said = subprocess.check_output(shielded("sh", "-ec", lines), cwd=home, text=True)
-    assert said.splitlines() == ["at height 2", "./a", "./copy/a", "./copy/b/a", "./moved/a", "./new"]
+    assert said.splitlines() == [
+        "at height 2",
+        "./a",
+        "./copy/a",
+        "./copy/b/a",
+        "./moved/a",
+        "./new",
+    ]
     assert snapshot(home) == before
 
 
