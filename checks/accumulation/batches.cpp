@@ -75,8 +75,9 @@ std::optional<std::string> lost_backwards(const Step& whole, const Step& split) 
 // The first record of the whole batch whose site the micro-batches reach too; null if there is
 // none.
 const Record* first_shared(const Step& whole, const std::map<Site, Pooled>& parts) {
-  const auto first = std::ranges::find_if(whole.records, [&parts](const Record& record) {
-    return !record.shape.empty() && parts.contains(record.site);
+  const std::map<Site, Pooled> wholes = pool(whole);
+  const auto first = std::ranges::find_if(whole.records, [&](const Record& record) {
+    return wholes.contains(record.site) && parts.contains(record.site);
   });
   return first == whole.records.end() ? nullptr : &*first;
 }

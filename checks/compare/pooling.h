@@ -17,7 +17,7 @@ struct Pooled {
   int records = 0;
 };
 
-// Of each input and value that is no scalar.
+// Of each input and value that is no scalar. An evaluation is no micro-batch, and is left out.
 std::map<Site, Pooled> pool(const Step& step);
 
 // Whether the same elements came in more parts.

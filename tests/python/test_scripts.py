@@ -45,7 +45,7 @@ def seen(step, kind):
     return {record.name for record in step.records if record.kind == kind}
 
 
-def test_every_root_is_watched_and_every_update_ends_a_step(traced):
+def test_every_root_is_watched(traced):
     trace = traced(
         """
         teacher, dropped = Net().requires_grad_(False), Net()
@@ -64,15 +64,16 @@ def test_every_root_is_watched_and_every_update_ends_a_step(traced):
                 unused, average = copy.deepcopy(student), copy.deepcopy(student)
                 average(x)
             loss = nn.MSELoss()(student(x), teacher(x)) + critic(x).mean()
-            optimizers[step % 2].step(loss.backward)
+            optimizers[0].step(loss.backward)
+            optimizers[1].step()
         sys.exit(0)
         """
     )
     assert [step.index for step in trace.steps] == [0, 1, 2, 3]
-    first, second, third, _ = trace.steps
+    first, _, third, _ = trace.steps
     assert seen(first, "input") == {"model", "fc", "out", "Linear", "Net", "Net.fc", "Net.out"}
     assert seen(first, "final_grad") >= {"fc.weight", "out.bias"}
-    assert "Linear.weight:momentum_buffer" in seen(second, "state") - seen(first, "state")
+    assert "Linear.weight:momentum_buffer" in seen(first, "state")
     assert seen(third, "value") - seen(first, "value") == {"Net#2", "Net#2.fc", "Net#2.out"}
     assert len(trace.start) == 10
 

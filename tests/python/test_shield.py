@@ -36,7 +36,7 @@ def home(tmp_path):
 def shielded(tmp_path, home):
     def command(*words):
         script = Script(home / "train.py", (), home)
-        return [*shield.command(script, shield.new_store(tmp_path, None), []), *map(str, words)]
+        return [*shield.command(script, shield.empty_store(tmp_path, None), []), *map(str, words)]
 
     return command
 

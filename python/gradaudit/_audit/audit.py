@@ -22,7 +22,7 @@ from gradaudit._run import anchors
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.run import Run
 from gradaudit._run.steps import StepListener
-from gradaudit._runners.choice import answer
+from gradaudit._runners.choice import Runners
 from gradaudit._runners.determinism import with_determinism
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
 from gradaudit._runners.ranks.lockstep import audit_together
@@ -31,6 +31,8 @@ from gradaudit._runners.setup import ConfigSource, Loops, Setup, prepare
 
 # Told the purpose of the run, and the step that begins (None before the first).
 Progress = Callable[[str, int | None], None]
+
+_MOST_STEPS = 16  # To wait for a graph's second replay.
 
 # Seeds, patches and the audit's recorder belong to the whole process.
 _one_at_a_time = threading.Lock()
@@ -66,18 +68,46 @@ def run_audit(
     settings: Mapping[str, Any],
     progress: Progress,
     dump_folder: Path | None = None,
+    on_trace: Callable[[core.Trace], None] = lambda _trace: None,
 ) -> Report:
     with _prepared(config, settings) as (setup, loops, stack):
         if dump_folder and isinstance(loops.train, Script):
             raise ConfigError("--dump-graphs needs a loop that is a function, not a script")
         exchange = stack.enter_context(between_ranks()) if is_distributed() else None
         dump_folder = dump_folder if setup.rank == 0 else None
+        runners = Runners(setup, loops, stack)
         report = with_determinism(
-            setup, lambda chosen: _audit(chosen, loops, progress, dump_folder, exchange)
+            setup, lambda chosen: _audit(chosen, runners, progress, dump_folder, exchange, on_trace)
         )
     if exchange is None and report.findings:
         report._reproduce = partial(_reproduce, config, settings, Path.cwd())
     return report
+
+
+def run_until_replayed(
+    config: ConfigSource, settings: Mapping[str, Any], progress: Progress
+) -> Report:
+    """Doubles the steps while a graph of the script's own has been replayed less than twice."""
+    first, end = settings["steps"]["from"], settings["steps"]["to"]
+    is_early = False
+
+    def note(trace: core.Trace) -> None:
+        nonlocal is_early
+        facts = trace.facts
+        if facts.replays and not facts.compilation.graphs:  # Inductor drops graphs as it likes.
+            is_early = is_early or (facts.stopped and min(facts.replays) < 2)
+
+    while True:
+        steps = {"from": first, "to": end}
+        report = run_audit(config, {**settings, "steps": steps}, progress, on_trace=note)
+        if (
+            not is_early
+            or report.verdict == "fail"
+            or is_distributed()
+            or end - first >= _MOST_STEPS
+        ):
+            return report
+        end, is_early = 2 * end - first, False
 
 
 @contextmanager
@@ -101,17 +131,20 @@ def _prepared(
 def _reproduce(
     config: ConfigSource, settings: Mapping[str, Any], start: Path, finding: Finding, folder: Path
 ) -> Repro:
-    with _prepared(config, settings, start) as (setup, loops, _):
-        return with_determinism(setup, lambda chosen: reproduce(chosen, loops, finding, folder))
+    with _prepared(config, settings, start) as (setup, loops, stack):
+        runners = Runners(setup, loops, stack)
+        return with_determinism(setup, lambda chosen: reproduce(chosen, runners, finding, folder))
 
 
 def _audit(
     setup: Setup,
-    loops: Loops,
+    runners: Runners,
     progress: Progress,
     dump_folder: Path | None,
     exchange: Exchange | None,
+    on_trace: Callable[[core.Trace], None],
 ) -> Report:
+    loops = runners.loops
     dump = None if dump_folder is None else GraphDump(dump_folder)
     unused = [dump] if dump else []
 
@@ -122,7 +155,10 @@ def _audit(
                 opened.graphs.listeners.insert(0, unused.pop())
 
         progress(plan.purpose, None)
-        return answer(setup, loops, plan, on_open, exchange)
+        trace = runners.answer(setup, plan, on_open, exchange)
+        if plan.last_step is None:
+            on_trace(trace)
+        return trace
 
     def audit_with(runner: Callable[[core.RunPlan], core.Trace]) -> core.Report:
         is_script = isinstance(loops.train, Script)
@@ -140,16 +176,16 @@ def _audit(
         sites = [(f.site, f.kind) for f in report.findings if f.site and f.kind]
         dump.write(sites[0] if sites else None)
         if report.coverage["compiled_graphs"] and exchange is None:  # It takes one more run.
-            _dump_aten_graphs(setup, loops, progress, dump.folder)
+            _dump_aten_graphs(setup, runners, progress, dump.folder)
     return report
 
 
-def _dump_aten_graphs(setup: Setup, loops: Loops, progress: Progress, folder: Path) -> None:
+def _dump_aten_graphs(setup: Setup, runners: Runners, progress: Progress, folder: Path) -> None:
     plan = core.RunPlan(core.Role.BARE)
     plan.stage = core.Stage.AOT_AUTOGRAD
     progress("candidate, for its ATen graphs", None)
     runs: list[OpenRun] = []
-    answer(setup, loops, plan, runs.append)
+    runners.answer(setup, plan, runs.append)
     for number, (graph, phase) in enumerate(runs[0].aten_graphs.items(), start=1):
         write_text(folder / f"aten{number}.{phase}.py", graph.print_readable(print_output=False))
 

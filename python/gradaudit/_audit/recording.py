@@ -17,7 +17,7 @@ from gradaudit._native import core
 from gradaudit._runners.determinism import with_determinism
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
 from gradaudit._runners.ranks.lockstep import run_together
-from gradaudit._runners.scripts.process import run_in_process
+from gradaudit._runners.scripts.process import Servers, run_in_process
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.setup import Setup, prepare
 from gradaudit._torch.source import encodable
@@ -40,8 +40,9 @@ def record(
         if exchange:
             exchange.gather(b"")
         recording = core.Recording.open(path.absolute())
+        servers = Servers(setup.scratch, stack)
         lost = with_determinism(
-            setup, lambda chosen: _record_runs(chosen, script, recording, exchange, noise)
+            setup, lambda chosen: _record_runs(chosen, script, recording, exchange, servers, noise)
         )
         return len(list(recording.folder(setup.rank, 0).glob("step*"))), lost
 
@@ -59,16 +60,21 @@ def plans(seed: int, *, noise: bool) -> Iterator[core.RunPlan]:
 
 
 def _record_runs(
-    setup: Setup, script: Script, recording: core.Recording, exchange: Exchange | None, noise: bool
+    setup: Setup,
+    script: Script,
+    recording: core.Recording,
+    exchange: Exchange | None,
+    servers: Servers,
+    noise: bool,
 ) -> int:
     lost = 0
     itself, *noise_runs = enumerate(plans(setup.config.seed, noise=noise))
-    # Only the run itself keeps what it writes. It comes last, so that all start from the same files.
+    # The run itself keeps what it writes, so it comes last.
     for number, plan in (*noise_runs, itself):
 
         def run(plan: core.RunPlan, number: int = number) -> core.Trace:
             folder = recording.folder(setup.rank, number)
-            trace = run_in_process(setup, script, plan, exchange, folder)
+            trace = run_in_process(setup, script, plan, exchange, servers, folder)
             if failure := trace.facts.failure:
                 which = f"noise run {number} of " if number else ""
                 raise RemoteError(f"{which}{script.path.name} failed.\n{failure.traceback}")

@@ -15,7 +15,7 @@ from gradaudit._files import write_text
 from gradaudit._interventions.saved_calls import file_of
 from gradaudit._native import core
 from gradaudit._report.report import Finding, Repro
-from gradaudit._runners.choice import answer
+from gradaudit._runners.choice import Runners
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.setup import Loop, Loops, Setup
 from gradaudit._torch import source
@@ -26,7 +26,7 @@ _CAUSES = ("wrong_forward", "wrong_backward", "nonfinite", "grad_missing")
 _BACKENDS = {"dynamo": "eager", "aot_autograd": "aot_eager"}
 
 
-def reproduce(setup: Setup, loops: Loops, finding: Finding, folder: Path) -> Repro:
+def reproduce(setup: Setup, runners: Runners, finding: Finding, folder: Path) -> Repro:
     """It tries the module of the finding, and then those around it, until one shows the fault."""
     if finding.cause not in _CAUSES or finding.site is None or finding.step is None:
         raise ConfigError(f"no repro was written: one module alone cannot show {finding.cause}")
@@ -34,7 +34,7 @@ def reproduce(setup: Setup, loops: Loops, finding: Finding, folder: Path) -> Rep
     for role in _SIDES.values():
         plan = core.RunPlan(role)
         plan.stage, plan.last_step, plan.saved_calls = core.Stage.NONE, finding.step, modules
-        answer(setup, loops, plan)
+        runners.answer(setup, plan)
 
     draft = setup.scratch / "repro"
     draft.mkdir(exist_ok=True)
@@ -47,7 +47,7 @@ def reproduce(setup: Setup, loops: Loops, finding: Finding, folder: Path) -> Rep
         elif all(file.exists() for file in files.values()):
             for side, file in files.items():
                 file.replace(draft / f"{side}.pt")
-            script = _script(_settings(setup, loops, finding, module))
+            script = _script(_settings(setup, runners.loops, finding, module))
             write_text(draft / "repro.py", script)
             is_inductors = finding.evidence.get("stage") == "inductor"
             status, last_line = _try(draft / "repro.py", bisects=False)

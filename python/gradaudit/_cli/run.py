@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradaudit._cli import output
+from gradaudit._cli import output, target
 from gradaudit._cli.progress import progress_display
 from gradaudit._errors import ConfigError
 
@@ -14,9 +14,12 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="CONFIG.yaml | FILE.py:FUNCTION")
-    parser.add_argument("--backend", metavar="B", help="wins over the config's backend")
-    parser.add_argument("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
+    parser.usage = (
+        "%(prog)s [OPTIONS] SCRIPT.py [ARGS...]\n"
+        "       %(prog)s [OPTIONS] -m MODULE [ARGS...]\n"
+        "       %(prog)s CONFIG.yaml | FILE.py:FUNCTION [OPTIONS]"
+    )
+    target.configure(parser)
     output.configure(parser)
     parser.add_argument(
         "--dump-graphs", metavar="DIR", type=Path, help="write each captured graph into this folder"
@@ -30,17 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    target.finish_parsing(arguments)
     output.check(arguments)
-    given = {"backend": arguments.backend, "device": arguments.device}
-    settings = {key: value for key, value in given.items() if value is not None}
-    config = arguments.target
-    if config.endswith(".py"):
-        raise ConfigError(
-            f"{config}: name the loop too, as in {config}:train; for a script as it is, write a "
-            f"config with train: {{script: [{config}]}}"
-        )
-    if ":" in config and not config.lower().endswith((".yaml", ".yml")):
-        settings["train"], config = config, None
+    config, settings, is_script = target.target_of(arguments)
 
     folder = arguments.dump_graphs
     if folder:
@@ -49,12 +44,16 @@ def main(arguments: argparse.Namespace) -> int:
         except OSError as error:
             raise ConfigError(f"{folder}: cannot make this folder: {error.strerror}") from None
 
-    from gradaudit._audit.audit import run_audit
+    from gradaudit._audit.audit import run_audit, run_until_replayed
     from gradaudit._runners.ranks.launch import process_group
 
     with process_group() as is_speaker:
         with progress_display(enabled=is_speaker) as progress:
-            report = run_audit(config, settings, progress, folder)
+            is_open = is_script and "steps" in settings and not folder
+            if is_open:
+                report = run_until_replayed(config, settings, progress)
+            else:
+                report = run_audit(config, settings, progress, folder)
         if is_speaker:
             if folder and not any(folder.iterdir()):
                 print(f"{folder}: the backend made no graph that could be written", file=sys.stderr)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ def up_to_stage(run: OpenRun, stage: core.Stage) -> Iterator[None]:
         backend = "eager" if stage == core.Stage.DYNAMO else "inductor"
         stance = torch.compiler.set_stance(force_backend=backend)
     try:
-        with stance:
+        is_plain = stage == core.Stage.NONE and run.is_reference and run.facts.is_script
+        with stance, compiler.without_wrappers() if is_plain else nullcontext():
             yield
     finally:
         for graph in graphs:

@@ -1,25 +1,33 @@
 """Hands each plan to the runner of its loop."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._runners.function import FunctionRunner
 from gradaudit._runners.ranks.exchange import Exchange
-from gradaudit._runners.scripts.process import run_in_process
+from gradaudit._runners.scripts.process import Servers, run_in_process
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.setup import Loops, Setup
 
 
-def answer(
-    setup: Setup,
-    loops: Loops,
-    plan: core.RunPlan,
-    on_open: Callable[[OpenRun], None] = lambda _run: None,
-    exchange: Exchange | None = None,
-) -> core.Trace:
-    """`on_open` sees a function's run before it starts. A script's is in another process."""
-    loop = loops.of(plan)
-    if isinstance(loop, Script):
-        return run_in_process(setup, loop, plan, exchange)
-    return FunctionRunner(setup, loop, on_open).answer(plan)
+class Runners:
+    """They last as long as `stack`."""
+
+    def __init__(self, setup: Setup, loops: Loops, stack: ExitStack) -> None:
+        self.loops = loops
+        self._servers = Servers(setup.scratch, stack)
+
+    def answer(
+        self,
+        setup: Setup,
+        plan: core.RunPlan,
+        on_open: Callable[[OpenRun], None] = lambda _run: None,
+        exchange: Exchange | None = None,
+    ) -> core.Trace:
+        """`on_open` sees a function's run before it starts. A script's is in another process."""
+        loop = self.loops.of(plan)
+        if isinstance(loop, Script):
+            return run_in_process(setup, loop, plan, exchange, self._servers)
+        return FunctionRunner(setup, loop, on_open).answer(plan)

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,9 @@ def load_loop(
     target: core.LoopTarget, folder: Path, stack: ExitStack
 ) -> Callable[[Any], object] | Script:
     """`target` is FILE.py:FUNCTION, MODULE:FUNCTION or a script, relative to `folder`."""
+    if target.is_script and target.text == "-m":
+        module, *arguments = target.arguments or [""]
+        return Script(_find_main(module, target, folder), tuple(arguments), folder, module)
     if target.is_script:
         return Script(_find_file(target.text, target, folder), tuple(target.arguments), folder)
     place, _, function = target.text.rpartition(":")
@@ -86,6 +90,22 @@ def _find_file(name: str, target: core.Located, folder: Path) -> Path:
         hint = _hint(path.name, [file.name for file in path.parent.glob("*.py")])
         raise ConfigError(f"{target.where}: there is no file {path}{hint}")
     return path
+
+
+def _find_main(module: str, target: core.Located, folder: Path) -> Path:
+    """The file that `python -m` would run. Its packages are not imported: they may write files."""
+    places: list[str] | None = [str(folder), *sys.path]
+    top = module.partition(".")[0]
+    for word in [*module.split("."), "__main__"]:
+        spec = PathFinder.find_spec(word, places or []) if word.isidentifier() else None
+        if spec is None and word == top and word.isidentifier():
+            spec = importlib.util.find_spec(word)  # An editable install has a finder of its own.
+        if spec is None:
+            break
+        places = spec.submodule_search_locations and list(spec.submodule_search_locations)
+        if spec.origin and places is None and (word == "__main__" or module.endswith(word)):
+            return Path(spec.origin)
+    raise ConfigError(f"{target.where}: there is no module {module!r} that python -m could run")
 
 
 def _import_file(path: Path, target: core.Located, stack: ExitStack) -> ModuleType:

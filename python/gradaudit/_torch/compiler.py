@@ -3,10 +3,14 @@
 Dynamo takes seconds to import, so each function imports it.
 """
 
+import dis
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import wraps
 from itertools import pairwise
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 from torch.fx import GraphModule
@@ -20,6 +24,12 @@ _RECOMPILES_WITH_PROBES = 4096
 
 # Told "forward" or "backward", the graph and its inputs, before each run of a graph.
 OnRun = Callable[[str, GraphModule, list[Any]], None]
+
+
+def load() -> None:
+    """Imports what every run needs."""
+    import torch._dynamo
+    import torch._inductor.config  # noqa: F401
 
 
 @contextmanager
@@ -197,14 +207,53 @@ def on_compiles(begin: Callable[[], None], end: Callable[[], None]) -> Iterator[
     """`begin` is called before Dynamo looks at anything."""
     from torch._dynamo.callback import callback_handler
 
-    on_start = callback_handler.register_start_callback(lambda _: begin())
-    on_end = callback_handler.register_end_callback(lambda _: end())
-    try:
+    def then(run_callbacks: Callable[[Any], None], ours: Callable[[], None]) -> Any:
+        return lambda arguments: (run_callbacks(arguments), ours())
+
+    # torch.compiler.reset() would remove callbacks that were registered.
+    handler = callback_handler
+    with (
+        patched(handler, "run_start_callbacks", then(handler.run_start_callbacks, begin)),
+        patched(handler, "run_end_callbacks", then(handler.run_end_callbacks, end)),
+    ):
         yield
-    finally:
-        with suppress(ValueError):  # torch.compiler.reset() has removed them.
-            callback_handler.remove_start_callback(on_start)
-            callback_handler.remove_end_callback(on_end)
+
+
+@contextmanager
+def without_wrappers() -> Iterator[None]:
+    """`torch.compile` gives a module back as it is. What a script does to cope with the wrapper
+    still works: it may read `._orig_mod`, and load keys that have that in them."""
+    compile_ = torch.compile
+    load = torch.nn.Module.load_state_dict
+    compiled: WeakSet[torch.nn.Module] = WeakSet()
+
+    @wraps(compile_)
+    def compiling(model: Any = None, **settings: Any) -> Any:
+        if not isinstance(model, torch.nn.Module):
+            return compile_(model, **settings)
+        compiled.add(model)
+        return model
+
+    def inner(module: torch.nn.Module) -> torch.nn.Module:
+        # `hasattr` must not find it, or code that unwraps all layers would never end.
+        caller = sys._getframe(1)
+        if module not in compiled or "CALL" in dis.opname[caller.f_code.co_code[caller.f_lasti]]:
+            raise AttributeError
+        return module
+
+    @wraps(load)
+    def loading(module: torch.nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        is_wrapped = any(part in compiled for part in module.modules())
+        if is_wrapped and any("_orig_mod." in key for key in state_dict):
+            state_dict = {internals.uncompiled_path(k): v for k, v in state_dict.items()}
+        return load(module, state_dict, *args, **kwargs)
+
+    with (
+        patched(torch, "compile", compiling),
+        patched(torch.nn.Module, "_orig_mod", property(inner)),
+        patched(torch.nn.Module, "load_state_dict", loading),
+    ):
+        yield
 
 
 def on_graph_runs(on_run: Callable[[object, str], None]) -> AbstractContextManager[None]:

@@ -69,6 +69,13 @@ def below_autograd() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No dispatch mode sees the ops within it, so they are neither taped nor jittered."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
 def dispatch_keys_restored() -> AbstractContextManager[None]:
     """A compiler that fails can leave keys on this thread, with which no op runs any more."""
     return cast(AbstractContextManager[None], torch._C._PreserveDispatchKeyGuard())
@@ -95,6 +102,21 @@ def is_in_backward() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls it when the backward that is running has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def after_backwards(callback: Callable[[], None]) -> Iterator[None]:
+    """Calls it when any `backward` or `autograd.grad` has returned."""
+    run = torch.autograd.graph._engine_run_backward
+
+    def running(*args: Any, **kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        if not (is_in_backward() or torch.compiler.is_compiling()):
+            callback()
+        return result
+
+    with patched(torch.autograd, "_engine_run_backward", never_compiled(running)):
+        yield
 
 
 def own_parameters(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:

@@ -45,9 +45,17 @@ class Members:
         self._roots.append((keyword, root))
         self._admit(new)
 
+    def remove(self, root: Module) -> None:
+        before = {member.name for member in self}
+        self._roots = [pair for pair in self._roots if pair[1] is not root]
+        self._take_stock()
+        self._names -= before - {member.name for member in self}
+
     def follow(self) -> None:
-        if self._list_children() == self._children:
-            return
+        if self._list_children() != self._children:
+            self._take_stock()
+
+    def _take_stock(self) -> None:
         found: dict[int, Member] = {}
         for keyword, root in self._roots:
             for member in _walk(root, keyword):

@@ -79,6 +79,16 @@ class Watcher:
             self._given.append((keyword, thing))
             self._hooked = None
 
+    def forget(self, root: torch.nn.Module) -> None:
+        """Lets go of a watched module, and frees its names."""
+        self._given = [(key, None if thing is root else thing) for key, thing in self._given]
+        del self._objects[id(root)]
+        self.members.remove(root)
+        kept = {id(leaf) for _, leaf in self.parameters()}
+        for leaf in root.parameters():
+            if leaf in self._leaf_names and id(leaf) not in kept:
+                self._unhook(leaf)
+
     def refresh(self, *, with_unnamed: bool) -> None:
         """Hooks the parameters that exist now, which may have been replaced or created lazily.
 

@@ -24,6 +24,7 @@ class Models:
         self._on_use = on_use
         self._new: WeakValueDictionary[int, Module] = WeakValueDictionary()  # In their order.
         self._left: WeakValueDictionary[int, Module] = WeakValueDictionary()
+        self._again: WeakValueDictionary[int, Module] = WeakValueDictionary()
         self._triggers: dict[int, Callable[..., Any]] = {}
         self._compiling = False
 
@@ -47,9 +48,11 @@ class Models:
             stack.enter_context(compiler.on_compiles(self._compile_began, self._compile_ended))
             yield
 
-    def take_roots(self, is_used: Callable[[Module], bool]) -> list[Module]:
+    def take_roots(
+        self, is_used: Callable[[Module], bool], *, may_be_garbage: bool
+    ) -> list[Module]:
         """The new outermost modules that hold tensors and pass the test, oldest first."""
-        if any(_has_tensors(root) and is_used(root) for root in self._roots()):
+        if may_be_garbage and any(_has_tensors(root) and is_used(root) for root in self._roots()):
             gc.collect()  # What a script built and dropped must not decide the names.
         taken = []
         for root in self._roots():
@@ -58,6 +61,12 @@ class Models:
                     self._forget(module)
                 taken += [root] if _has_tensors(root) else []
         return taken
+
+    def trigger_again(self, roots: list[Module]) -> None:
+        """`on_use` is told once more, of the next call of any of their modules."""
+        for module in (module for root in roots for module in root.modules()):
+            if self._set_trigger(module):
+                self._again[id(module)] = module
 
     def outlive_a_step(self) -> Callable[[Module], bool]:
         """At the end of each step: a test for the new roots that the step before left too."""
@@ -75,8 +84,11 @@ class Models:
         if internals.is_torchs_own(module) and type(module).__name__ != "OptimizedModule":
             return
         self._new[id(module)] = module
+        self._set_trigger(module)
+
+    def _set_trigger(self, module: Module) -> bool:
         if internals.call_override(module) is not None:
-            return
+            return False
         weak = ref(module)
 
         def trigger(*args: Any, **kwargs: Any) -> Any:
@@ -84,12 +96,14 @@ class Models:
 
         self._triggers[id(module)] = torch.compiler.disable(trigger, recursive=False)
         internals.override_call(module, self._triggers[id(module)])
+        return True
 
     @internals.never_compiled
     def _triggered(self, weak: Callable[[], Any]) -> Callable[..., Any]:
         module = weak()
         if _is_under_construction():
             return internals.plain_call(module)
+        self._forget_again()
         self._on_use(module)
         self._forget(module)
         call: Callable[..., Any] = internals.call_override(module) or internals.plain_call(module)
@@ -101,7 +115,12 @@ class Models:
         if trigger is not None and internals.call_override(module) is trigger:
             internals.override_call(module, None)
 
+    def _forget_again(self) -> None:
+        while self._again:
+            self._forget(self._again.popitem()[1])
+
     def _compile_began(self) -> None:
+        self._forget_again()
         if not _is_under_construction():
             self._on_use(None)
         self._compiling = True

@@ -1,13 +1,16 @@
 """The runner of a script, within the script's process."""
 
+import sys
 from contextlib import AbstractContextManager, nullcontext
 
 from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.steps import StepListener
 from gradaudit._runners.local import LocalRunner
+from gradaudit._runners.scripts.entropy import without_entropy
 from gradaudit._runners.scripts.observer import Observer
 from gradaudit._runners.scripts.script import Script
+from gradaudit._runners.scripts.stopping import Stopper
 from gradaudit._runners.setup import Setup
 from gradaudit._torch import internals
 
@@ -36,8 +39,14 @@ class ScriptRunner(LocalRunner):
     def drive(self, run: OpenRun) -> None:
         if self._writer:
             run.step_listeners.append(_Writing(run, self._writer))
-        with Observer(run).watching():
-            self._script.run()
+        stopper = Stopper()
+        with (
+            without_entropy(run, self.setup.config.seed),
+            Observer(run, stopper).watching() as observer,
+        ):
+            with stopper.around(sys._getframe()):
+                self._script.run()
+            observer.finish()
 
     def passes_on_errors(self, run: OpenRun) -> bool:
         is_plain = run.graphs.count == 0 and not internals.has_run_dynamo()

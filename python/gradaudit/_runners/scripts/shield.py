@@ -42,16 +42,18 @@ def command(script: Script, store: Path, own_folders: Iterable[Path]) -> list[st
     return [str(PROGRAM), str(os.getpid()), str(store), *exempt, "--"]
 
 
-def new_store(scratch: Path, exchange: Exchange | None) -> Path:
-    """An empty folder for a run's changes. Ranks share one, to see each other's files."""
-    earlier = list(scratch.glob("changes-*"))
-    store = Path(tempfile.mkdtemp(prefix="changes-", dir=scratch))
-    if exchange:  # After this, no rank is in an earlier run.
-        stores = map(os.fsdecode, exchange.gather(os.fsencode(store)))
-        store = next(filter(Path.is_dir, map(Path, stores)))
-    for folder in earlier:
-        shutil.rmtree(folder, ignore_errors=True)  # What is left goes with `scratch`.
-    return store
+def empty_store(scratch: Path, exchange: Exchange | None) -> Path:
+    """The folder for runs' changes, without the last run's. Ranks share one, to see each other's
+    files. The earlier run has ended on all of them."""
+    store = scratch / "changes"
+    store.mkdir(exist_ok=True)
+    if (store / "files").exists():
+        old = (store / "files").rename(tempfile.mkdtemp(dir=scratch))
+        shutil.rmtree(old, ignore_errors=True)  # What is left goes with `scratch`.
+    if exchange is None:
+        return store
+    stores = (Path(os.fsdecode(name)) for name in exchange.gather(os.fsencode(store)))
+    return next(filter(Path.is_dir, stores))
 
 
 def _pattern(folder: Path) -> str:
