@@ -10,7 +10,7 @@ import torch
 import gradaudit
 from costs.timing import median_seconds
 from gradaudit._native import core
-from gradaudit._runners.function import FunctionRunner
+from gradaudit._runners.choice import Runners
 from gradaudit._runners.setup import prepare
 
 SITES = 5000
@@ -47,7 +47,7 @@ def checking_seconds(steps: int, error: float) -> float:
     def run(plan: core.RunPlan) -> core.Trace:
         nonlocal running
         start = time.perf_counter()
-        trace = FunctionRunner(setup, loops.of(plan)).answer(plan)
+        trace = Runners(setup, loops, stack).answer(setup, plan)
         running += time.perf_counter() - start
         return trace
 

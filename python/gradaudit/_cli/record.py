@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
     with process_group() as is_speaker:
         steps, lost = record(arguments.output, arguments.config, settings, noise=arguments.noise)
     if is_speaker:
-        why = "; a step ends with an optimizer's update" if not steps else ""
+        why = "; a step ends with an update" if not steps else ""
         why += f"; a step lost {lost} records, so probe fewer sites" if lost else ""
         print(f"{arguments.output}: {steps} step{'s' * (steps != 1)}{why}", file=sys.stderr)
     return 0 if steps and not lost else output.STATUS["inconclusive"]
