@@ -18,7 +18,7 @@ void check_steps(const Config& config, const Trace& reference, const Trace& cand
                        "lower steps.from, or let the loop run longer"}
             : Obstacle{"no step ran",
                        reference.facts.is_script
-                           ? "a script's step ends with an optimizer's update; let it make some"
+                           ? "a script's step ends with an update of its model; let it make some"
                            : "put each iteration of the loop in `with run.step():`"});
   } else if (!std::ranges::equal(reference.steps, candidate.steps, {}, &Step::index,
                                  &Step::index)) {

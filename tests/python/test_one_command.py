@@ -8,6 +8,7 @@ import torch
 
 from gradaudit._cli import main
 from gradaudit._torch import compiler
+from recordings import PLAIN
 
 SCRIPT = """
 import argparse, torch
@@ -54,7 +55,7 @@ def test_a_script_is_held_against_itself_compiled(run):
 
 
 def test_a_module_is_held_against_its_other_arguments(run):
-    options = ["--check", "accumulation", "--steps", "2", "--reference", "--parts 1"]
+    options = ["--check", "accumulation", "--steps", "2", "--reference", "--parts=1"]
     report = run(*options, "-m", "tools.train", "--parts", "4")
     assert (report["verdict"], report["coverage"]["steps"]) == ("pass", 2)
 
@@ -62,6 +63,13 @@ def test_a_module_is_held_against_its_other_arguments(run):
 def test_weights_lost_to_the_wrapper_are_found(run):
     [finding] = run("--steps", "1", "tools/train.py", "--mistake", "wrapper")["findings"]
     assert finding["cause"] == "start_state"
+
+
+@pytest.mark.cuda
+def test_the_audit_goes_on_until_a_graph_is_replayed_twice(run):
+    options = ["--device", "cuda", "--steps", "3", "--reference", "--steps 9"]
+    report = run(*options, str(PLAIN), "--steps", "9", "--graphs")
+    assert [(f["cause"], f["step"]) for f in report["findings"]] == [("frozen_scalar", 4)]
 
 
 def test_a_script_may_cope_with_the_wrapper_that_the_reference_lacks():

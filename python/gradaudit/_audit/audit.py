@@ -94,7 +94,7 @@ def run_until_replayed(
     def note(trace: core.Trace) -> None:
         nonlocal is_early
         facts = trace.facts
-        if facts.replays and not facts.compilation.graphs:  # Inductor drops graphs as it likes.
+        if facts.replays and not facts.compilation.graphs_run:  # Inductor has graphs of its own.
             is_early = is_early or (facts.stopped and min(facts.replays) < 2)
 
     while True:

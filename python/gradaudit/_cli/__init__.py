@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import gradaudit
-from gradaudit._cli import diff, doctor, record, run, schema
+from gradaudit._cli import diff, doctor, record, run, schema, target
 from gradaudit._errors import ConfigError, RemoteError
 
 _COMMANDS = {"run": run, "record": record, "diff": diff, "doctor": doctor, "schema": schema}
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.configure(commands.add_parser(name, help=command.__doc__))
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(target.joined(sys.argv[1:] if argv is None else argv))
     try:
         status: int = _COMMANDS[arguments.command].main(arguments)
     except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradaudit._errors import ConfigError
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reference",
         metavar='"ARGS"',
-        help='the same script with these arguments is the reference, as in --reference="--eager"',
+        help="the same script with these arguments is the reference",
     )
     parser.add_argument("--config", metavar="C", help="a config with further settings")
     parser.add_argument("--check", metavar="C", action="append", help="parity or accumulation")
@@ -33,6 +34,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as in python -m")
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(parser=parser)
+
+
+def joined(words: Sequence[str]) -> list[str]:
+    """argparse would take the value in `--reference --eager` for an option."""
+    for position, word in enumerate(words[:-1]):
+        if word == "--reference":
+            return [*words[:position], f"{word}={words[position + 1]}", *words[position + 2 :]]
+        if _is_script(word):
+            break
+    return list(words)
 
 
 def finish_parsing(arguments: argparse.Namespace) -> None:

@@ -208,7 +208,11 @@ def on_compiles(begin: Callable[[], None], end: Callable[[], None]) -> Iterator[
     from torch._dynamo.callback import callback_handler
 
     def then(run_callbacks: Callable[[Any], None], ours: Callable[[], None]) -> Any:
-        return lambda arguments: (run_callbacks(arguments), ours())
+        def running(arguments: Any) -> None:
+            run_callbacks(arguments)
+            ours()
+
+        return running
 
     # torch.compiler.reset() would remove callbacks that were registered.
     handler = callback_handler
