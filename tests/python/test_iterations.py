@@ -6,7 +6,7 @@ import gradaudit
 from recordings import record
 
 HEAD = """
-import copy, random, weakref, numpy as np, torch
+import copy, gc, random, weakref, numpy as np, torch
 from torch import nn
 model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
 data = torch.randn(6, 8, 4)
@@ -140,10 +140,11 @@ for x in data:
     made.append(weakref.ref(old))
     (model(x) - old(x) + 1).square().mean().backward()
     optimizer.step()
-assert sum(ref() is not None for ref in made) <= 2
+gc.collect()
+assert sum(ref() is not None for ref in made) == 1
 """
     steps = steps_of(code)
-    assert len({frozenset(record.name for record in step.records) for step in steps[1:]}) == 1
+    assert len({frozenset(record.name for record in step.records) for step in steps}) == 1
 
 
 @pytest.mark.parametrize(

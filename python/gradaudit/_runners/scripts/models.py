@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from weakref import WeakValueDictionary, ref
 import torch
 from torch.nn import Module
 from torch.nn.modules import module as hooks
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradaudit._torch import compiler, internals
 from gradaudit._torch.patching import patched
@@ -25,6 +27,7 @@ class Models:
         self._new: WeakValueDictionary[int, Module] = WeakValueDictionary()  # In their order.
         self._left: WeakValueDictionary[int, Module] = WeakValueDictionary()
         self._again: WeakValueDictionary[int, Module] = WeakValueDictionary()
+        self._origins: Any = WeakIdKeyDictionary()
         self._triggers: dict[int, Callable[..., Any]] = {}
         self._compiling = False
 
@@ -62,6 +65,10 @@ class Models:
                 taken += [root] if _has_tensors(root) else []
         return taken
 
+    def origin_of(self, module: Module) -> object:
+        """Equal for modules of one class that the same calls have made. None if it is unknown."""
+        return self._origins.get(module)
+
     def trigger_again(self, roots: list[Module]) -> None:
         """`on_use` is told once more, of the next call of any of their modules."""
         for module in (module for root in roots for module in root.modules()):
@@ -84,6 +91,8 @@ class Models:
         if internals.is_torchs_own(module) and type(module).__name__ != "OptimizedModule":
             return
         self._new[id(module)] = module
+        calls = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
+        self._origins[module] = type(module), calls
         self._set_trigger(module)
 
     def _set_trigger(self, module: Module) -> bool:

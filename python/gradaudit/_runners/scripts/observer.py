@@ -38,7 +38,7 @@ class Observer(GraphListener, UpdateListener):
         self._is_warming_up = False
         self._names: Counter[str] = Counter()
         self._roots: list[Module] = []
-        self._passing: dict[Any, tuple[int, str, Module]] = {}  # With its first step and name.
+        self._passing: dict[object, tuple[int, str, Module]] = {}  # By origin: step, name, model.
         self._optimizers: list[Optimizer] = []
         self._patches = ExitStack()
         self._turns = 0
@@ -155,16 +155,16 @@ class Observer(GraphListener, UpdateListener):
     def _watch(self, model: Module) -> None:
         """A model that is made in each step, as a snapshot is, takes the place of the last."""
         step = self._run.steps.upcoming()
-        form = type(model), *((name, type(part)) for name, part in model.named_modules())
-        first, name, older = self._passing.get(form, (step, "", model))
+        origin = self._models.origin_of(model)
+        first, name, older = self._passing.get(origin, (step, "", model))
         trained = {id(p) for optimizer in self._optimizers for p in parameters_of(optimizer)}
         if first < step and trained.isdisjoint(map(id, older.parameters())):
             self._run.watcher.forget(older)
             self._roots.remove(older)
         else:
             name = self._name_for(model)
-        if self._has_begun:
-            self._passing[form] = step, name, model
+        if name and origin:
+            self._passing[origin] = step, name, model
         self._run.watch([(name, model)])
         self._roots.append(model)
 
