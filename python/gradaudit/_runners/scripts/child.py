@@ -49,6 +49,7 @@ def serve(channel: socket.socket) -> None:
             return
     _die_with_parent()
     _run(job, folder)
+    gc.unfreeze()  # Or extensions report their objects as leaked.
 
 
 def _die_with_parent() -> None:
