@@ -45,7 +45,10 @@ void loosen_edge(cudaGraph_t graph, cudaGraphNode_t probe) {
   check(get_dependents(probe, &next, &edge, &count), "read a probe's edge");
   check(get_dependencies(next, nullptr, nullptr, &count), "count a kernel's edges");
   if (count != 1 || edge.type != cudaGraphDependencyTypeDefault || !may_start_early(next)) return;
-  check(remove_edges(graph, &probe, &next, &edge, 1), "loosen a probe's edge");
+  if (remove_edges(graph, &probe, &next, &edge, 1) != cudaSuccess) {
+    cudaGetLastError();  // A graph that allocates or frees memory keeps all its edges.
+    return;
+  }
   edge.type = cudaGraphDependencyTypeProgrammatic;
   edge.from_port = cudaGraphKernelNodePortProgrammatic;
   check(add_edges(graph, &probe, &next, &edge, 1), "loosen a probe's edge");

@@ -214,7 +214,10 @@ def test_a_capture_with_the_allocator_of_cuda_itself():
         "PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
-    subprocess.run([sys.executable, "-c", code], check=True, env=environment)
+    done = subprocess.run(
+        [sys.executable, "-c", code], check=False, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_forward_that_the_instance_has_of_its_own_is_used_and_put_back():
