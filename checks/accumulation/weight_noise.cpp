@@ -23,16 +23,22 @@ double WeightNoise::slack(const std::vector<Window>& windows, int step) {
   }
   const Trace& reference = *baseline_.reference;
   const std::vector<Window> whole = find_windows(reference, *reference.find_step(step));
-  double shift = 0;
+  Shift noise;
   for (const TracePtr& trace : *jittered_) {
     const Step* other = trace->find_step(step);
     const auto skips = [&](const Step& one) {
       return one.index <= step && skip_differently(reference, *trace, one.index);
     };
     if (other == nullptr || std::ranges::any_of(reference.steps, skips)) continue;
-    shift = std::max(shift, shift_of_weights(windows, whole, find_windows(*trace, *other)));
+    const Shift shift = shift_of_weights(windows, whole, find_windows(*trace, *other));
+    noise = {std::max(noise.largest, shift.largest), std::max(noise.typical, shift.typical)};
   }
-  return kMargin * shift;
+  // The largest of many shifts grows with their number, and would hide a small error in all
+  // weights.
+  const Shift departure = departure_of_weights(windows, whole);
+  const bool shows_only_together =
+      departure.largest <= kMargin * noise.largest && departure.typical > kMargin * noise.typical;
+  return kMargin * (shows_only_together ? noise.typical : noise.largest);
 }
 
 }  // namespace gradaudit

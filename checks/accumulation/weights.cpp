@@ -89,6 +89,13 @@ struct Weighing {
   double scale = 1;       // The candidate's gain over the whole batch's,
   double whole_gain = 1;  // and that itself.
 
+  // Each is 1 in a correct loop.
+  [[nodiscard]] std::vector<double> shares() const {
+    std::vector<double> shares = fit.weights;
+    for (double& share : shares) share /= scale;
+    return shares;
+  }
+
   [[nodiscard]] bool departs(double from, double rounding) const {
     const double slack = std::max({kSmallestFault, rounding, fit.residual});
     for (std::size_t i = 0; i < fit.weights.size(); ++i) {
@@ -121,6 +128,15 @@ std::optional<Weighing> weigh(const std::vector<Window>& windows,
   Fit fit = fit_weights(equations, std::vector<double>(count, 1));
   if (fit.residual > kLargestResidual) return std::nullopt;
   return Weighing{name, std::move(fit), median(scales), median(gains)};
+}
+
+Shift shift_between(const std::vector<double>& from, const std::vector<double>& to) {
+  Shift shift;
+  for (std::size_t i = 0; i < from.size(); ++i) {
+    shift.largest = std::max(shift.largest, std::fabs(to[i] - from[i]));
+    shift.typical = std::hypot(shift.typical, (to[i] - from[i]) / std::sqrt(from.size()));
+  }
+  return shift;
 }
 
 void name_weights(const std::vector<double>& weights, bool even, Finding& finding) {
@@ -265,17 +281,18 @@ bool may_be_clipped(const std::vector<Window>& windows, const std::vector<Window
          !(is_power_of_two(found->whole_gain) && is_power_of_two(found->scale * found->whole_gain));
 }
 
-double shift_of_weights(const std::vector<Window>& windows, const std::vector<Window>& whole,
-                        const std::vector<Window>& other) {
+Shift shift_of_weights(const std::vector<Window>& windows, const std::vector<Window>& whole,
+                       const std::vector<Window>& other) {
   const std::optional<Weighing> usual = weigh(windows, whole);
   const std::optional<Weighing> moved = weigh(windows, other);
-  if (!usual || !moved) return usual || moved ? INFINITY : 0;
-  double shift = 0;
-  for (std::size_t i = 0; i < usual->fit.weights.size(); ++i) {
-    shift = std::max(shift, std::fabs(moved->fit.weights[i] / moved->scale -
-                                      usual->fit.weights[i] / usual->scale));
-  }
-  return shift;
+  if (!usual || !moved) return usual || moved ? Shift{INFINITY, INFINITY} : Shift{};
+  return shift_between(usual->shares(), moved->shares());
+}
+
+Shift departure_of_weights(const std::vector<Window>& windows, const std::vector<Window>& whole) {
+  const std::optional<Weighing> found = weigh(windows, whole);
+  if (!found) return {};
+  return shift_between(found->shares(), std::vector<double>(found->fit.weights.size(), 1));
 }
 
 std::optional<double> resolution_of(const std::vector<Window>& windows,

@@ -36,10 +36,18 @@ bool may_hide_factor(const std::vector<Window>& windows, const std::vector<Windo
 // Whether either run rescales its sums otherwise than a GradScaler does.
 bool may_be_clipped(const std::vector<Window>& windows, const std::vector<Window>& whole);
 
-// The largest share by which a weight moves if `other` stands for the whole batch. Infinite if only
-// one of the two has a fit.
-double shift_of_weights(const std::vector<Window>& windows, const std::vector<Window>& whole,
-                        const std::vector<Window>& other);
+// By what share weights differ.
+struct Shift {
+  double largest = 0;
+  double typical = 0;  // The root mean square.
+};
+
+// How they move if `other` stands for the whole batch. Infinite if only one of the two has a fit.
+Shift shift_of_weights(const std::vector<Window>& windows, const std::vector<Window>& whole,
+                       const std::vector<Window>& other);
+
+// How far they are from the right ones.
+Shift departure_of_weights(const std::vector<Window>& windows, const std::vector<Window>& whole);
 
 // The share by which a weight must be off for `check_weights` to find it. Nothing without a fit.
 std::optional<double> resolution_of(const std::vector<Window>& windows,

@@ -79,6 +79,12 @@ def test_a_mean_of_means_over_counts_that_differ_by_five_percent(count, bf16, de
     assert_weights(report, "micro_batch_weights", [sum(counts) / count / n for n in counts], bf16)
 
 
+@pytest.mark.parametrize("seed", [3, 6, 7])
+def test_a_small_error_in_every_weight_is_not_lost_in_the_noisiest_one(seed):
+    report = audit([60, 63] * 4, lambda _: 1 / 8, seed=seed, bf16=True)
+    assert_weights(report, "micro_batch_weights", [61.5 / 60, 61.5 / 63] * 4, bf16=True)
+
+
 @pytest.mark.parametrize(("count", "bf16"), [(2, False), (64, False), (4, True), (64, True)])
 @pytest.mark.parametrize("mistake", ["scaled", "uneven", "lost", "modified", "not zeroed"])
 def test_each_cause_has_its_weights(mistake, count, bf16, device):
