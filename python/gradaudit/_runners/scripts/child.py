@@ -72,11 +72,13 @@ def _run(job: "Job", folder: Path) -> None:
     from gradaudit._native import core
     from gradaudit._runners.scripts.job import OUTPUT, RESULT, Result
     from gradaudit._runners.scripts.runner import ScriptRunner
+    from gradaudit._runners.scripts.trackers import keep_trackers_local
     from gradaudit._torch.source import user_traceback
 
     os.chdir(job.script.folder)
     os.environ.update(job.environment)
     if not job.is_shown:
+        keep_trackers_local(folder)
         with (folder / OUTPUT).open("ab") as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
