@@ -55,7 +55,8 @@ class Accumulation {
  private:
   // Sums need no reference, so they are checked in every step, whatever was allowed before.
   bool finds_fault(const Step& step, const std::vector<Window>& windows, const Step* whole) {
-    const bool is_comparable = whole != nullptr && agree_before(step.index);
+    const bool is_comparable =
+        whole != nullptr && !baseline_.other_data && agree_before(step.index);
     if (is_comparable)
       summed_otherwise_ = summed_otherwise(windows, find_windows(*baseline_.reference, *whole));
     Names broken = summed_otherwise_;

@@ -233,7 +233,11 @@ void check_parity(Audit& audit) {
     casebook.gaps.push_back(
         {"activations and their gradients, since the reference takes each batch whole"});
   }
-  file_differences(audit);
+  if (baseline.other_data) {
+    casebook.obstacles.push_back(*baseline.other_data);
+  } else {
+    file_differences(audit);
+  }
   if (baseline.unrepeated) casebook.obstacles.push_back(obstacle_of(*baseline.unrepeated));
   file_unlike_setting(audit);
   file_freed_memory(audit);

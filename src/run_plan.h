@@ -84,6 +84,8 @@ struct RunPlan {
   std::optional<std::set<int>> capturing_steps;
   bool without_dropout = false;
   double loss_factor = 1;  // Each backward starts from this, in place of 1.
+  // A script's DataLoaders give the samples that they gave to the first reference with this set.
+  bool shares_batches = false;
 
   // Whether nothing of ours could make the loop raise. A reference is eager by definition.
   [[nodiscard]] bool is_as_written() const {

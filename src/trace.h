@@ -105,6 +105,9 @@ struct Facts {
   std::set<std::string> batch_norms;  // Watched modules that normalised by a batch's statistics.
   std::vector<double> dropouts;       // The rates of watched dropout layers.
   bool draws = false;  // Whether a default generator moved on between a step's calls of modules.
+  // Of a script: a checksum of each sample that it took from a DataLoader, by pass and layout.
+  std::map<std::string, std::vector<std::uint32_t>> samples;
+  bool has_fixed_batches = false;  // Whether some batch holds more than plain tensors.
   Compilation compilation;
   // From a run up to AOTAutograd: the nodes that make each probed tensor, and that take it.
   std::map<Site, AtenNodes> nodes_before;

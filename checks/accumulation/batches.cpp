@@ -12,12 +12,6 @@
 namespace gradaudit {
 namespace {
 
-bool is_other_data(const Pooled& whole, const Pooled& parts, DType dtype) {
-  const double slack = std::max(1e-5, 8 * info(dtype).eps);
-  return whole.elements == parts.elements &&
-         std::fabs(whole.squares - parts.squares) > slack * whole.squares;
-}
-
 // How far a site's tensors in the micro-batches are from the whole batch's.
 class Pools {
  public:
@@ -70,16 +64,6 @@ std::optional<std::string> lost_backwards(const Step& whole, const Step& split) 
   const std::int64_t due = got.forward * expected.backward / expected.forward;
   if (got.backward == 0 || got.backward >= due) return std::nullopt;
   return concat("a backward reached only ", got.backward, " of ", due, " outputs of ", name);
-}
-
-// The first record of the whole batch whose site the micro-batches reach too; null if there is
-// none.
-const Record* first_shared(const Step& whole, const std::map<Site, Pooled>& parts) {
-  const std::map<Site, Pooled> wholes = pool(whole);
-  const auto first = std::ranges::find_if(whole.records, [&](const Record& record) {
-    return wholes.contains(record.site) && parts.contains(record.site);
-  });
-  return first == whole.records.end() ? nullptr : &*first;
 }
 
 // Whether the site is one of the module's own tensors, such as its running mean.
@@ -217,20 +201,6 @@ MaybeDiagnosis lost_samples(const Baseline& baseline, int step) {
       .cause = Cause::MicroBatchLost,
       .message = std::move(*lost),
       .fix = "call backward for every micro-batch, or on a sum of losses with none detached"};
-}
-
-std::optional<Obstacle> other_samples(const Baseline& baseline, int step) {
-  const Step* whole = baseline.reference->find_step(step);
-  const Step* split = baseline.probed.trace->find_step(step);
-  if (whole == nullptr || split == nullptr) return {};
-  const std::map<Site, Pooled> parts = pool(*split);
-  const Record* first = first_shared(*whole, parts);
-  if (!is_fed(first, *whole)) return {};
-  if (!is_other_data(pool(*whole).at(first->site), parts.at(first->site), first->dtype)) return {};
-  return Obstacle{concat("the two runs were fed different data: in step ", step,
-                         ", the micro-batches that reach ", first->site.name,
-                         " do not make up the whole batch"),
-                  "give both the same samples for each update", Obstacle::Sort::Comparison};
 }
 
 void explain_by_batches(const Config& config, const Baseline& baseline, Explainer& explainer,

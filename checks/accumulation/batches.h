@@ -2,7 +2,6 @@
 #pragma once
 
 #include "checks/explain/explainer.h"
-#include "checks/report/casebook.h"
 
 namespace gradaudit {
 
@@ -19,9 +18,6 @@ std::optional<std::string> mixing_module(const Config& config, const Step& whole
 
 // If some samples of the whole batch never reach the model or its backward.
 MaybeDiagnosis lost_samples(const Baseline& baseline, int step);
-
-// If the micro-batches have other samples than the whole batch.
-std::optional<Obstacle> other_samples(const Baseline& baseline, int step);
 
 // For what differs from the whole batch's at any weights: names samples that are missing, or a
 // layer that mixes them or changes between them.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checks/accumulation/batches.h"
+#include "checks/runs/other_data.h"
 
 namespace gradaudit {
 namespace {

@@ -61,6 +61,14 @@ std::map<Site, Pooled> pool(const Step& step) {
   return sites;
 }
 
+const Record* first_shared(const Step& whole, const std::map<Site, Pooled>& parts) {
+  const std::map<Site, Pooled> wholes = pool(whole);
+  const auto first = std::ranges::find_if(whole.records, [&](const Record& record) {
+    return wholes.contains(record.site) && parts.contains(record.site);
+  });
+  return first == whole.records.end() ? nullptr : &*first;
+}
+
 bool is_in_parts(const Pooled& whole, const Pooled& parts) {
   return whole.elements == parts.elements && whole.records < parts.records;
 }

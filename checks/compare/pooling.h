@@ -20,6 +20,10 @@ struct Pooled {
 // Of each input and value that is no scalar. An evaluation is no micro-batch, and is left out.
 std::map<Site, Pooled> pool(const Step& step);
 
+// The first record of the whole batch whose site the micro-batches reach too; null if there is
+// none.
+const Record* first_shared(const Step& whole, const std::map<Site, Pooled>& parts);
+
 // Whether the same elements came in more parts.
 bool is_in_parts(const Pooled& whole, const Pooled& parts);
 

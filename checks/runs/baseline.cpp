@@ -9,6 +9,7 @@
 #include "checks/compare/steps.h"
 #include "checks/report/coverage.h"
 #include "checks/runs/anchors.h"
+#include "checks/runs/other_data.h"
 #include "checks/runs/repetition.h"
 #include "src/text.h"
 
@@ -86,6 +87,16 @@ std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs, c
   baseline.probed.trace = run(baseline.probed, "candidate");
   if (!baseline.probed.trace || (extras.anchors && baseline.probed.trace->facts.failure))
     return std::nullopt;
+  const Trace& candidate = *baseline.probed.trace;
+  baseline.pairing = {.whole_batch = is_whole_batch(config, loops, *baseline.reference, candidate),
+                      .compiles_same_loop = !loops.has_other_reference &&
+                                            candidate.facts.capture() == Capture::Compiled,
+                      .narrower_eps = narrower_eps(*baseline.reference, candidate)};
+  baseline.probed.comparison = baseline.compare_as(config, baseline.probed);
+  if (loads_otherwise(baseline) && !candidate.facts.has_fixed_batches && runs.share_batches())
+    return run_all(config, loops, runs, extras);
+  baseline.other_data = other_data(baseline);
+  if (baseline.other_data) return baseline;
   if (bare != nullptr) baseline.bare.kept = bare->kept;
   if (TracePtr trace =
           bare != nullptr ? bare->trace : run(baseline.bare, "candidate without probes")) {
@@ -93,12 +104,7 @@ std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs, c
     baseline.has_bare = true;
   }
   if (extras.anchors && baseline.bare.trace->facts.failure) return std::nullopt;
-  const Trace& candidate = *baseline.probed.trace;
-  baseline.pairing = {.whole_batch = is_whole_batch(config, loops, *baseline.reference, candidate),
-                      .compiles_same_loop = !loops.has_other_reference &&
-                                            candidate.facts.capture() == Capture::Compiled,
-                      .narrower_eps = narrower_eps(*baseline.reference, candidate)};
-  baseline.compare(config);
+  baseline.bare.comparison = baseline.compare_as(config, baseline.bare);
   return baseline;
 }
 
@@ -162,7 +168,7 @@ Baseline run_baseline(const Config& config, Loops loops, Runs& runs) {
   if (!first) throw std::logic_error("a runner must make the reference and the candidate");
   Baseline baseline = std::move(*first);
   const TracePtr untouched = baseline.reference;  // No candidate had run before it.
-  for (int rerun = 0; rerun < kMostReruns; ++rerun) {
+  for (int rerun = 0; rerun < kMostReruns && !baseline.other_data; ++rerun) {
     const Extras before = extras;
     extras.keep.merge(undecided_sites(baseline));
     // Probing them takes a dispatch mode, under which nothing is compiled.

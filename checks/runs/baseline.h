@@ -5,6 +5,7 @@
 #include <string>
 
 #include "checks/compare/comparison.h"
+#include "checks/report/casebook.h"
 #include "checks/runs/runs.h"
 
 namespace gradaudit {
@@ -51,6 +52,7 @@ struct Baseline {
   std::string noise_failure;  // What ended a noise run early, if anything did.
   TracePtr rerun;             // Of the reference as it is, once a difference has called for one.
   std::optional<Unrepeated> unrepeated;
+  std::optional<Obstacle> other_data;  // With it, no run was made after the first two.
   // If the reference follows the path that the model takes when captured: that of the comparison
   // with its usual path.
   std::optional<double> path_sensitivity;

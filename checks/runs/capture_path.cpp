@@ -78,7 +78,7 @@ std::optional<Finding> follow(const Config& config, Runs& runs, Baseline& baseli
 
 void follow_capture_path(const Config& config, Runs& runs, Baseline& baseline, Casebook& casebook) {
   const Facts& facts = baseline.probed.trace->facts;
-  if (!facts.asked_if_capturing) return;
+  if (!facts.asked_if_capturing || baseline.other_data) return;
   const bool may_explain = !facts.replay_steps.empty() && baseline.lost() == 0 &&
                            !baseline.pairing.whole_batch && first_root(baseline);
   if (auto note = may_explain ? follow(config, runs, baseline) : std::nullopt) {

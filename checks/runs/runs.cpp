@@ -8,6 +8,7 @@ constexpr int kMostAttempts = 3;
 }  // namespace
 
 TracePtr Runs::run(RunPlan plan) {
+  plan.shares_batches = shares_batches_;
   TracePtr trace;
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     if (trace) grow_for(*trace);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <utility>
 
 #include "src/run_plan.h"
 #include "src/trace.h"
@@ -25,11 +26,15 @@ class Runs {
   // which later runs get too.
   TracePtr run(RunPlan plan);
 
+  // Has all later runs fed the batches of the next reference. False if that is so already.
+  bool share_batches() { return !std::exchange(shares_batches_, true); }
+
  private:
   void grow_for(const Trace& overflowed);
 
   Runner runner_;
   LogLimits limits_;
+  bool shares_batches_ = false;
 };
 
 }  // namespace gradaudit

@@ -148,6 +148,7 @@ class RunPlan:
     jitter: Jitter | None
     capturing_steps: set[int] | None
     without_dropout: bool
+    shares_batches: bool
     is_as_written: bool
     note_layers: bool
     tape_captures: bool
@@ -196,6 +197,8 @@ class Facts:
     stopped: bool
     open_step: int | None
     has_comm_hook: bool
+    samples: dict[str, list[int]]
+    has_fixed_batches: bool
     models: dict[str, set[str]]
     changed: set[str]
     used_compile_setting: bool

@@ -106,6 +106,8 @@ struct Fields<Facts> {
     field("stopped", facts.stopped);
     field("open_step", facts.open_step);
     field("has_comm_hook", facts.has_comm_hook);
+    field("samples", facts.samples);
+    field("has_fixed_batches", facts.has_fixed_batches);
     field("models", facts.models);
     field("changed", facts.changed);
     field("used_compile_setting", facts.used_compile_setting);

@@ -40,7 +40,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunPlan, role, purpose, last_step, keep, keep
                                    note_layers, tape_captures, tape_from, stage, jitter,
                                    capturing_steps, without_dropout, writes, probe_losses,
                                    loss_factor, probe_input_grads, anchoring, following,
-                                   saved_calls)
+                                   saved_calls, shares_batches)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Use, argument, position, storage, offset, shape, strides, dtype,
                                    on_host, slot)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Setting, name, text, type)

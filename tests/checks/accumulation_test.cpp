@@ -231,7 +231,7 @@ TEST(Accumulation, TellsALayerThatMixesSamplesFromOtherSamples) {
   const auto with_other = [](const Site& site) {
     return against_whole({.seed = 5}, [&site](const RunPlan& plan, Trace& trace) {
       if (plan.role == Role::Reference) return;
-      at(trace, 0, site) = record(site.name, site.kind, normal(kRows, 9, 3));
+      at(trace, 0, site).fingerprint = value(normal(kRows, 9, 3)).fingerprint;
     });
   };
   EXPECT_EQ(gist(with_other(kValue)), "batch_statistics in 0 at fc (value)");

@@ -64,12 +64,14 @@ TEST(Store, EveryFieldOfAPlanSurvivesItsJourney) {
                      .following = Following{"bare/2", 3, {{"fc", Kind::Value}}},
                      .capturing_steps = std::set<int>{},
                      .without_dropout = true,
-                     .loss_factor = 0.5};
+                     .loss_factor = 0.5,
+                     .shares_batches = true};
   // A new field stops this from compiling.
   const auto fields = [](const RunPlan& plan) {
     const auto& [role, purpose, last_step, keep, keep_step, limits, note_layers, tape_captures,
                  tape_from, writes, probe_losses, probe_input_grads, anchoring, saved_calls, stage,
-                 jitter, following, capturing_steps, without_dropout, loss_factor] = plan;
+                 jitter, following, capturing_steps, without_dropout, loss_factor, shares_batches] =
+        plan;
     const auto [number, seed, first_step, least_eps] = jitter.value_or(Jitter{-1});
     const auto [last_anchored, sites, kept] = anchoring.value_or(Anchoring{-1});
     const auto [followed, dither, uneven] = following.value_or(Following{"", -1});
@@ -77,7 +79,7 @@ TEST(Store, EveryFieldOfAPlanSurvivesItsJourney) {
                       limits.value_replays, note_layers, tape_captures, tape_from, stage, number,
                       seed, first_step, capturing_steps, without_dropout, writes, probe_losses,
                       loss_factor, probe_input_grads, saved_calls, least_eps, last_anchored, sites,
-                      kept, followed, dither, uneven);
+                      kept, followed, dither, uneven, shares_batches);
   };
   for (const RunPlan& plan : {sent, RunPlan{}}) {
     EXPECT_TRUE(fields(unpack_plan(pack(plan))) == fields(plan)) << plan.purpose;

@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gradaudit._native import core
 from gradaudit._torch.patching import patched
@@ -117,6 +118,16 @@ def after_backwards(callback: Callable[[], None]) -> Iterator[None]:
 
     with patched(torch.autograd, "_engine_run_backward", never_compiled(running)):
         yield
+
+
+def on_batches(change: Callable[[object, object, Any], Any]) -> AbstractContextManager[None]:
+    """`change` is given a DataLoader's iterator, its dataset and a batch, and returns a batch."""
+    take = _BaseDataLoaderIter.__next__
+
+    def taking(iterator: _BaseDataLoaderIter) -> Any:
+        return change(iterator, iterator._dataset, take(iterator))
+
+    return patched(_BaseDataLoaderIter, "__next__", never_compiled(taking))
 
 
 def own_parameters(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:

@@ -35,6 +35,12 @@ def children(value: Any) -> list[tuple[Any, Any]]:
     return []
 
 
+def leaves(value: Any, depth: int = DEEPEST) -> list[Any]:
+    """All in `value` that has no items of its own."""
+    items = children(value) if depth > 0 else []
+    return [leaf for _, item in items for leaf in leaves(item, depth - 1)] if items else [value]
+
+
 def named_tensors(value: Any, name: str, depth: int = DEEPEST) -> list[tuple[str, torch.Tensor]]:
     """Each tensor in `value`, named like `name[0][logits]`."""
     if isinstance(value, torch.Tensor):

@@ -7,6 +7,7 @@ from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.steps import StepListener
 from gradaudit._runners.local import LocalRunner
+from gradaudit._runners.scripts.batches import Batches
 from gradaudit._runners.scripts.entropy import without_entropy
 from gradaudit._runners.scripts.observer import Observer
 from gradaudit._runners.scripts.script import Script
@@ -25,8 +26,10 @@ class ScriptRunner(LocalRunner):
         super().__init__(setup)
         self._script = script
         self._writer = writer
+        self._shares_batches = False
 
     def answer(self, plan: core.RunPlan) -> core.Trace:
+        self._shares_batches = plan.shares_batches
         trace = super().answer(plan)
         if self._writer:
             self._writer.finish(trace)
@@ -40,7 +43,9 @@ class ScriptRunner(LocalRunner):
         if self._writer:
             run.step_listeners.append(_Writing(run, self._writer))
         stopper = Stopper()
+        batches = Batches(run, self.setup.scratch, is_shared=self._shares_batches)
         with (
+            nullcontext() if self._writer else batches.watching(),
             without_entropy(run, self.setup.config.seed),
             Observer(run, stopper).watching() as observer,
         ):
