@@ -68,6 +68,15 @@ double amplitude(std::string_view name, const std::vector<at::Tensor>& inputs,
   return std::max(ulps * info(dtype).eps, rounding_eps(name, output));
 }
 
+// The floating-point inputs that can take part in arithmetic with `wide`.
+std::vector<at::Tensor> operands(std::vector<at::Tensor> inputs, const at::Tensor& wide) {
+  std::erase_if(inputs, [&wide](const at::Tensor& input) {
+    return why_unreadable(input) || !input.is_floating_point() || input.element_size() < 2 ||
+           input.device() != wide.device() || input.numel() == 0;
+  });
+  return inputs;
+}
+
 // Up to which magnitude whole numbers stay, and no value crosses one, so that masks, counts and
 // probabilities remain what they are. In a narrow type, large values are whole by rounding alone:
 // there, a count is known by its whole inputs.
@@ -75,14 +84,22 @@ at::Tensor bound_of_counts(const std::vector<at::Tensor>& inputs, double size,
                            const at::Tensor& wide) {
   if (size < info(DType::Float16).eps) return wide.new_full({}, 1 / (16 * size));
   at::Tensor bound = wide.new_full({}, 1 / size);
-  for (const at::Tensor& input : inputs) {
-    if (why_unreadable(input) || !input.is_floating_point() || input.element_size() < 2 ||
-        input.device() != wide.device()) {
-      continue;
-    }
+  for (const at::Tensor& input : operands(inputs, wide))
     bound = bound.where(input.eq(input.round()).all(), 1);
-  }
   return bound;
+}
+
+constexpr double kSmallestNormalHalf = 0x1p-14;
+
+// Among values that are all below float16's normal range, a zero has most likely underflowed. If
+// all are zero, the product of the op's inputs tells how large they could have been.
+at::Tensor has_underflowed(const std::vector<at::Tensor>& inputs, const at::Tensor& magnitude) {
+  at::Tensor product = magnitude.new_ones({});
+  for (const at::Tensor& input : operands(inputs, magnitude))
+    product.mul_(input.abs().max().to(at::kFloat));
+  at::Tensor largest = magnitude.max();
+  largest = largest.where(largest.ne(0), product);
+  return largest.gt(0).logical_and_(largest.lt(kSmallestNormalHalf));
 }
 
 at::Tensor pattern_for(const at::Tensor& wide, std::uint64_t seed) {
@@ -97,7 +114,6 @@ at::Tensor pattern_for(const at::Tensor& wide, std::uint64_t seed) {
 
 void shake(const at::Tensor& tensor, const std::vector<at::Tensor>& inputs, double size,
            std::uint64_t seed, bool mirrored) {
-  constexpr double kSmallestNormalHalf = 0x1p-14;
   constexpr double kLargestHalf = 65504;
   const bool is_half = tensor.scalar_type() == at::kHalf;
   const at::Tensor wide = tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
@@ -112,9 +128,7 @@ void shake(const at::Tensor& tensor, const std::vector<at::Tensor>& inputs, doub
   at::Tensor moved = pattern_for(wide, seed).mul_(mirrored ? -size : size).mul_(reach).add_(wide);
   at::Tensor is_bounded = magnitude.le(bound_of_counts(inputs, size, wide));
   if (is_half) {
-    // Among values that are all so small, a zero has most likely underflowed.
-    const at::Tensor largest = magnitude.max();
-    is_bounded.logical_and_(largest.ge(kSmallestNormalHalf).logical_or_(largest.eq(0)));
+    is_bounded.logical_and_(has_underflowed(inputs, magnitude).logical_not_());
     moved.clamp_(-kLargestHalf, kLargestHalf);
   }
   moved = moved.clamp(wide.floor(), wide.ceil()).where(is_bounded, moved);

@@ -110,6 +110,25 @@ def test_half_values_that_are_whole_by_rounding_alone_have_noise(dtype, size, se
     ).assert_ok()
 
 
+def test_a_half_gradient_that_underflows_to_zero_has_noise(device):
+    """The rows give the weight 0.6 and -0.4 of the least float16. Apart, one rounds to that."""
+    zeros = {}
+
+    def train(run, parts):
+        model = nn.Linear(8, 8).to(run.device)
+        run.watch(model)
+        with run.step():
+            for x in (torch.tensor([[0.6], [-0.4]]) * 2**-12).expand(2, 8).chunk(parts):
+                with torch.autocast(run.device.type, torch.float16):
+                    (model(x.to(run.device)).float().sum() * 2**-12).backward()
+        zeros.setdefault(parts, not model.weight.grad.any())
+
+    split, whole = (partial(train, parts=parts) for parts in (2, 1))
+    report = gradaudit.audit(split, reference=whole, check="accumulation", device=device)
+    assert zeros == {1: True, 2: False}
+    report.assert_ok()
+
+
 def test_noise_does_not_build_up_before_a_late_window():
     def late_mistake(parts, x, _y):
         is_wrong = parts.index == 61 and not parts.run.is_reference
