@@ -17,6 +17,13 @@ class Size(NamedTuple):
     pixels: int  # Along an image's side.
 
 
+SIZES = {
+    "small": Size(layers=2, width=64, vocabulary=256, batch=4, length=32, pixels=16),
+    "medium": Size(layers=4, width=256, vocabulary=2048, batch=4, length=128, pixels=32),
+    "large": Size(layers=12, width=768, vocabulary=32_000, batch=4, length=512, pixels=64),
+}
+
+
 class RmsNorm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -12,8 +12,7 @@ from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 from torch.nn import functional as F
 
 import gradaudit
-from architectures import ARCHITECTURES, Gated, RmsNorm, batch_for
-from half_percent import SIZES
+from architectures import ARCHITECTURES, SIZES, Gated, RmsNorm, batch_for
 
 SIZE = SIZES["medium"]
 

@@ -23,14 +23,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradaudit
-from architectures import ARCHITECTURES, RmsNorm, Size, batch_for
+from architectures import ARCHITECTURES, SIZES, RmsNorm, batch_for
 from planting import Fault, matrix_of, plant
 
-SIZES = {
-    "small": Size(layers=2, width=64, vocabulary=256, batch=4, length=32, pixels=16),
-    "medium": Size(layers=4, width=256, vocabulary=2048, batch=4, length=128, pixels=32),
-    "large": Size(layers=12, width=768, vocabulary=32_000, batch=4, length=512, pixels=64),
-}
 LAYERS = (nn.Linear, nn.Conv2d, nn.LayerNorm, nn.BatchNorm2d, RmsNorm)
 
 

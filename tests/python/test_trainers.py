@@ -1,41 +1,54 @@
-"""Unchanged scripts on Hugging Face's Trainer and on Lightning. `make test-all` runs these."""
+"""One command for each unchanged script on a real library. `make test-all` runs these."""
+
+import json
 
 import pytest
 
-import gradaudit
+from gradaudit._cli import main
 from loops import ROOT
 
 pytestmark = pytest.mark.slow
 
-
-@pytest.fixture(params=["hf_trainer", "lightning_trainer"])
-def script(request):
-    def of(*arguments):
-        return {"script": [ROOT / f"examples/scripts/{request.param}.py", *arguments]}
-
-    of.name = request.param
-    return of
-
-
-def test_compiled_against_eager(script):
-    report = gradaudit.audit(script("--compile"), reference=script())
-    report.assert_ok()
-    assert report.coverage["compiled_graphs"] > 0
-    assert report.coverage["sites"] > 50
-    assert report.sensitivity < 0.01
+MISTAKES = {
+    "hf_trainer": ("--mean-of-means", "micro_batch_weights"),
+    "trl_lora": ("--mean-of-means", "micro_batch_weights"),
+    "lightning_trainer": ("--divide-again", "grad_scaled"),
+    "characters": ("--clear-early", "micro_batch_lost"),
+    "image_classifier": ("--no-division", "grad_scaled"),
+}
+AGAINST_WHOLE = ["--check", "accumulation", "--reference", ""]
 
 
-def test_four_micro_batches_against_one(script):
-    report = gradaudit.audit(script("--accumulate", 4), reference=script(), check="accumulation")
-    report.assert_ok()
-    assert report.sensitivity < 0.01
+@pytest.fixture
+def audit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(options, name, *arguments):
+        script = str(ROOT / f"examples/scripts/{name}.py")
+        main(["run", "--report", "report.json", *options, script, *arguments])
+        assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return run
 
 
-def test_a_planted_mistake(script):
-    flag, cause = {
-        "hf_trainer": ("--mean-of-means", "micro_batch_weights"),
-        "lightning_trainer": ("--divide-again", "grad_scaled"),
-    }[script.name]
-    train = script("--accumulate", 4, flag)
-    report = gradaudit.audit(train, reference=script(), check="accumulation")
-    assert [(finding.cause, finding.step) for finding in report.findings] == [(cause, 0)], report
+@pytest.mark.parametrize("name", ["hf_trainer", "lightning_trainer"])
+def test_compiled_against_eager(audit, name):
+    report = audit([], name, "--compile")
+    assert (report["verdict"], report["backend"]) == ("pass", "compile")
+    assert report["coverage"]["sites"] > 50
+    assert report["sensitivity"] < 0.01
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_four_micro_batches_against_one(audit, name):
+    report = audit(AGAINST_WHOLE, name, "--accumulate", "4")
+    assert report["verdict"] == "pass"
+    assert report["sensitivity"] < 0.01
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_planted_mistake(audit, name):
+    flag, cause = MISTAKES[name]
+    findings = audit(AGAINST_WHOLE, name, "--accumulate", "4", flag)["findings"]
+    assert [(finding["cause"], finding["step"]) for finding in findings] == [(cause, 0)]
