@@ -209,6 +209,12 @@ void file_failure(Audit& audit) {
   const Baseline& baseline = audit.baseline();
   const Facts& facts = baseline.unprobed_facts();
   const std::optional<Failure>& probed = baseline.probed.trace->facts.failure;
+  for (const Failure& refusal : facts.refusals) {
+    Finding finding = describe_failure(refusal, facts);
+    finding.summary =
+        concat("the model cannot be captured, for ", counted(facts.refusals.size(), "reason"));
+    audit.file(std::move(finding));
+  }
   if (facts.failure && facts.failure->is_of_emulation) {
     audit.casebook.obstacles.push_back(
         {facts.failure->message, facts.failure->fix, Obstacle::Sort::Comparison});

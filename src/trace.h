@@ -113,6 +113,7 @@ struct Facts {
   std::map<Site, AtenNodes> nodes_before;
   std::map<Site, AtenNodes> nodes_after;
   std::optional<Failure> failure;
+  std::vector<Failure> refusals;  // Why a script's model was not captured. The run went on.
 
   [[nodiscard]] Capture capture() const { return capture_of(backend); }
 

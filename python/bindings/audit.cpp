@@ -38,7 +38,10 @@ class OpenTracer {
 };
 
 void bind_facts(py::module_& module) {
-  py::class_<Source>(module, "Source").def(py::init<std::string, int, std::string>());
+  py::class_<Source>(module, "Source")
+      .def(py::init<std::string, int, std::string>())
+      .def_readonly("file", &Source::file)
+      .def_readonly("line", &Source::line);
 
   py::class_<Failure>(module, "Failure")
       .def(py::init<std::optional<int>, std::string, std::string, std::optional<Source>,
@@ -74,6 +77,7 @@ void bind_facts(py::module_& module) {
       .def_readwrite("is_script", &Facts::is_script)
       .def_readwrite("stopped", &Facts::stopped)
       .def_readwrite("open_step", &Facts::open_step)
+      .def_readwrite("refusals", &Facts::refusals)
       .def_readwrite("samples", &Facts::samples)
       .def_readwrite("has_fixed_batches", &Facts::has_fixed_batches)
       .def_readwrite("has_comm_hook", &Facts::has_comm_hook)

@@ -164,6 +164,8 @@ class RunPlan:
     def __init__(self, role: Role, /) -> None: ...
 
 class Source:
+    file: str
+    line: int
     def __init__(self, file: str, line: int, code: str, /) -> None: ...
 
 class Update:
@@ -222,6 +224,7 @@ class Facts:
     functions: dict[str, Calls]
     asked_role: bool
     failure: Failure | None
+    refusals: list[Failure]
     def add_nodes(
         self, name: str, kind: int, before: bool, nodes: list[str], source: Source | None, /
     ) -> None: ...

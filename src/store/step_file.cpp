@@ -103,6 +103,7 @@ struct Fields<Facts> {
     field("nodes_before", facts.nodes_before);
     field("nodes_after", facts.nodes_after);
     field("failure", facts.failure);
+    field("refusals", facts.refusals);
     field("stopped", facts.stopped);
     field("open_step", facts.open_step);
     field("has_comm_hook", facts.has_comm_hook);

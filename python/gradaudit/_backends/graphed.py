@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from gradaudit._backends.backend import Backend
+from gradaudit._backends.buffers import FIXED_ARGUMENTS, arguments_of, fill, form_of, static_copy
 from gradaudit._errors import NotCapturableError
 from gradaudit._native import core
 from gradaudit._torch import tree
@@ -70,15 +71,15 @@ class _Graphed:
             self._warm_ups_left -= 1
             return self._backend.warm_up(lambda: self.function(*args, **kwargs))
         if self._graph is None:
-            args, kwargs = tree.map_tensors((args, kwargs), _static_copy)
-            self._buffers = _arguments(args, kwargs)
+            args, kwargs = tree.map_tensors((args, kwargs), static_copy)
+            self._buffers = arguments_of(args, kwargs)
             self._graph, result = self._backend.record(lambda: self.function(*args, **kwargs))
             # The capture's autograd graph would keep AccumulateGrad nodes alive.
             self._result = tree.map_tensors(
                 result, lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad)
             )
         else:
-            self._refresh(_arguments(args, kwargs))
+            self._refresh(arguments_of(args, kwargs))
             self._graph.replay()
         return tree.map_tensors(self._result, _hand_out)
 
@@ -87,58 +88,17 @@ class _Graphed:
             buffer, tensor = self._buffers.get(name), arguments.get(name)
             if buffer is tensor:
                 continue
-            if buffer is None or tensor is None or _form(buffer) != _form(tensor):
+            if buffer is None or tensor is None or form_of(buffer) != form_of(tensor):
                 raise NotCapturableError(
-                    f"{name} was {_form(buffer)} at the capture, and is {_form(tensor)} now",
-                    "a graph has fixed shapes: pad or drop an odd batch, or run it eagerly",
+                    f"{name} was {form_of(buffer)} at the capture, and is {form_of(tensor)} now",
+                    FIXED_ARGUMENTS,
                 )
             if isinstance(buffer, torch.nn.Parameter):
                 raise NotCapturableError(
                     f"{name} is another parameter than at the capture",
                     "capture one function for each parameter",
                 )
-            _fill(buffer, tensor)
-
-
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
-    return dict(tree.named_tensors(args, "argument") + tree.named_tensors(kwargs, "argument"))
-
-
-def _form(tensor: torch.Tensor | None) -> str:
-    if tensor is None:
-        return "no tensor"
-    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} on {tensor.device}"
-
-
-def _static_copy(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, torch.nn.Parameter):
-        return tensor  # It is static already, and a copy would get its gradient.
-    if tensor.layout != torch.strided:
-        raise NotCapturableError(
-            "a sparse argument cannot be copied into a static buffer", "pass it as a dense tensor"
-        )
-    # Other strides could select other kernels than eager's. Overlapping ones cannot be refilled.
-    with torch.inference_mode(False):
-        if _overlaps(tensor):
-            buffer = tensor.new_empty(tensor.shape)
-        else:
-            buffer = tensor.new_empty_strided(tensor.shape, tensor.stride())
-    _fill(buffer, tensor)
-    return buffer.requires_grad_(tensor.requires_grad)
-
-
-def _overlaps(tensor: torch.Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
-
-
-def _fill(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
-    with torch.no_grad():
-        buffer.copy_(tensor)
+            fill(buffer, tensor)
 
 
 def _hand_out(static: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Refuses, while the replay backend records, what would make a CUDA capture wait for the GPU."""
+"""Refuses what would make a CUDA capture wait for the GPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,9 +17,14 @@ ON_DEVICE = (
 )
 
 
+def _throw(error: NotCapturableError) -> None:
+    raise error
+
+
 class SyncCheck:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, refuse: Callable[[NotCapturableError], None]) -> None:
         self._device = device
+        self._refuse = refuse
         self.lenient = False
 
     def check(self, op: internals.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -30,15 +35,17 @@ class SyncCheck:
             return
         name = internals.op_name(op)
         if torch.Tag.data_dependent_output in op.tags or name == "aten::is_nonzero":
-            raise _host_read(".item() or a branch on a tensor" if "scalar" in name else str(op))
-        if name == "aten::_to_copy" and kwargs.get("device") and not kwargs.get("non_blocking"):
+            self.note_read(".item() or a branch on a tensor" if "scalar" in name else str(op))
+        elif name == "aten::_to_copy" and kwargs.get("device") and not kwargs.get("non_blocking"):
             if kwargs["device"].type != self._device.type:
-                raise _host_read("a copy to the CPU")
+                self.note_read("a copy to the CPU")
         elif _has_dynamic_shape(op, name, args, kwargs):
-            raise NotCapturableError(
-                f"the shape of {op} depends on a tensor's values, which takes a host sync",
-                FIXED_SHAPES,
-            )
+            message = f"the shape of {op} depends on a tensor's values, which takes a host sync"
+            self._refuse(NotCapturableError(message, FIXED_SHAPES))
+
+    def note_read(self, how: str) -> None:
+        message = f"{how} is a host sync, which a graph cannot hold"
+        self._refuse(NotCapturableError(message, ON_DEVICE))
 
     def check_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Of one that reads its step count on the host unless it is capturable."""
@@ -61,11 +68,7 @@ class SyncCheck:
         """It reads its condition on the host. A loop's comes from all that the loop carries."""
         deciding = {"cond": args[:1], "while_loop": args}.get(name, ())
         if any(map(self.is_on_device, tree.tensors(deciding))):
-            raise _host_read(f"torch.{name}")
-
-
-def _host_read(how: str) -> NotCapturableError:
-    return NotCapturableError(f"{how} is a host sync, which a graph cannot hold", ON_DEVICE)
+            self.note_read(f"torch.{name}")
 
 
 def _has_dynamic_shape(
@@ -82,16 +85,18 @@ def _has_dynamic_shape(
 
 
 @contextmanager
-def refusing(device: torch.device) -> Iterator[SyncCheck]:
+def refusing(
+    device: torch.device, refuse: Callable[[NotCapturableError], None] = _throw
+) -> Iterator[SyncCheck]:
     """The caller passes each op to the check. Reads that reach no op are caught here."""
-    syncs = SyncCheck(device)
+    syncs = SyncCheck(device, refuse)
 
     def refused(name: str) -> Callable[..., Any]:
         original = getattr(torch.Tensor, name)
 
         def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if syncs.is_on_device(tensor):
-                raise _host_read("printing a tensor" if name == "__repr__" else f".{name}()")
+                syncs.note_read("printing a tensor" if name == "__repr__" else f".{name}()")
             return original(tensor, *args, **kwargs)
 
         return method

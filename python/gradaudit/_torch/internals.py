@@ -100,6 +100,26 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_graph_kept() -> bool:
+    """Whether the backward that is running has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+@contextmanager
+def tensor_hooks_paused(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Those of `register_hook`."""
+    paused = [
+        (one._backward_hooks, one._backward_hooks.copy()) for one in tensors if one._backward_hooks
+    ]
+    for hooks, _ in paused:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, before in paused:
+            hooks.update(before)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls it when the backward that is running has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -13,12 +13,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from gradaudit._backends.compile import CompileBackend
+from gradaudit._backends.graphed import GraphBackend
 from gradaudit._errors import StopLoop
 from gradaudit._run.open_run import OpenRun
 from gradaudit._runners.scripts.iterations import Iterations
 from gradaudit._runners.scripts.models import Models
 from gradaudit._runners.scripts.own_updates import OwnUpdates
 from gradaudit._runners.scripts.stopping import Stopper
+from gradaudit._runners.scripts.trial_capture import TrialCapture
 from gradaudit._torch import compiler, internals
 from gradaudit._torch.graphs import GraphListener
 from gradaudit._torch.patching import patched
@@ -147,6 +149,8 @@ class Observer(GraphListener, UpdateListener):
             self._watch(model)
             if isinstance(self._run.backend, CompileBackend) and not is_compiling:
                 self._compile(root, with_children=called is not root)
+            elif isinstance(backend := self._run.backend, GraphBackend) and not is_compiling:
+                self._capture(model, backend, with_children=called is not root)
         if self._roots:
             self._begin()
         if roots:
@@ -187,6 +191,16 @@ class Observer(GraphListener, UpdateListener):
             internals.override_call(
                 module, self._run.backend.capture(_calling(module), type(module).__name__)
             )
+
+    def _capture(self, model: Module, backend: GraphBackend, *, with_children: bool) -> None:
+        """A script with a reference of its own is expected to capture by itself."""
+        config = backend.config
+        if config.backend.text == "auto" or config.reference is not None:
+            return
+        for module in [model, *model.children()] if with_children else [model]:
+            trains = any(parameter.requires_grad for parameter in module.parameters())
+            if trains and internals.call_override(module) is None:
+                internals.override_call(module, TrialCapture(self._run, backend, module))
 
     def _begin(self) -> None:
         if not (self._has_begun or self._is_warming_up):
