@@ -89,7 +89,7 @@ std::optional<std::string> take_process_link(std::deque<std::string>& words, boo
   const fs::path target = fs::read_symlink(link, error);
   if (error || !target.is_absolute() || !fs::equivalent(target, link, error)) return std::nullopt;
   words.erase(words.begin(), words.begin() + length);
-  return target;
+  return target.string();
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ void name_new_hook(const Tape& eager, int step, Finding& finding) {
       finding.evidence.erase(key);
     finding.relative_error.reset();
     finding.measure.clear();
-    finding.site = output;
+    finding.site = std::move(output);
     finding.source = op.source;
     finding.message = concat("from this step on, eager runs ", op.name,
                              " in a forward hook here, and the compiled result differs");

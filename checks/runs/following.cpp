@@ -153,16 +153,17 @@ void judge_side(const Config& config, Runs& runs, const Baseline& baseline, Side
   const bool is_bare = side.role == Role::Bare;
   const std::vector<Anchoring> windows =
       plan_windows(is_bare ? *side.trace : *baseline.reference, baseline.loops.anchor_bytes);
+  Anchoring kept = *side.kept;
   for (std::size_t number = 0; number < windows.size(); ++number) {
     Anchoring window = windows[number];
-    window.last_step = side.kept->last_step;
+    window.last_step = kept.last_step;
     RunPlan plan = with_anchors(
         baseline.plan(side.role, concat("candidate, anchors ", number + 1, " of ", windows.size())),
         side.role, std::move(window));
-    plan.last_step = side.kept->last_step;
-    if (plan.anchoring->set != side.kept->set && !has_run(runs.run(plan))) return;
-    side.kept = plan.anchoring;
-    Follower(config, runs, baseline, side, *side.kept).judge(end);
+    plan.last_step = kept.last_step;
+    if (!plan.anchoring || (plan.anchoring->set != kept.set && !has_run(runs.run(plan)))) return;
+    side.kept = kept = *plan.anchoring;
+    Follower(config, runs, baseline, side, kept).judge(end);
   }
 }
 
