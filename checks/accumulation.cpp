@@ -32,6 +32,11 @@ class Accumulation {
       const std::vector<Window> windows = find_windows(candidate, step);
       const Step* whole =
           has_other_reference ? baseline_.reference->find_step(step.index) : nullptr;
+      if (is_summed_elsewhere(windows, candidate.facts)) {
+        note_sums_elsewhere(windows);
+        accumulates = true;
+        continue;
+      }
       if (finds_fault(step, windows, whole)) return;
       const auto has_several = [](const Window& window) { return window.batches.size() > 1; };
       // A loop may add up losses, or gradients that it holds itself. Their result is compared.
@@ -53,6 +58,19 @@ class Accumulation {
   }
 
  private:
+  // A whole batch shows whether they are right, in the tensors that the optimizer holds.
+  void note_sums_elsewhere(const std::vector<Window>& windows) {
+    Names& names = unchecked_["sums that are kept outside .grad, for an optimizer of copies"];
+    if (names.empty() && !baseline_.pairing.whole_batch) {
+      audit_.casebook.obstacles.push_back(
+          {"the optimizer updates copies of the weights, and .grad is emptied after each "
+           "micro-batch, so no sum could be seen",
+           "name a reference that takes each batch whole, or give grad_attribute",
+           Obstacle::Sort::Subject});
+    }
+    for (const Window& window : windows) names.insert(window.name);
+  }
+
   // Sums need no reference, so they are checked in every step, whatever was allowed before.
   bool finds_fault(const Step& step, const std::vector<Window>& windows, const Step* whole) {
     const bool is_comparable =

@@ -23,7 +23,26 @@ for x in data:
         p.data.add_(p.grad, alpha=-0.1)
 """
 
+# It updates copies of the weights one by one, from sums that it keeps itself.
+ON_COPIES = """
+copies = [p.detach().clone().requires_grad_() for p in model.parameters()]
+optimizer = torch.optim.SGD([{{"params": [one]}} for one in copies], lr=0.1)
+groups, parts, weight = optimizer.param_groups, {}, {}
+for batch in data:
+    sums = [0] * len(copies)
+    for x in batch.chunk(parts):
+        (model(x).square().mean() * weight).backward()
+        sums = [total + p.grad for total, p in zip(sums, model.parameters())]
+        model.zero_grad()
+    for group, one, total, p in zip(groups, copies, sums, model.parameters()):
+        optimizer.param_groups, one.grad = [group], total
+        optimizer.step()
+        optimizer.param_groups, one.grad = groups, None
+        p.data.copy_(one)
+"""
+
 SCRIPTS = {
+    "on copies": ON_COPIES.format(1, 1),
     "two optimizers": """
 optimizers = sgd(model[0]), sgd(model[2])
 for x in data:
@@ -102,6 +121,23 @@ def test_each_iteration_is_one_step(kind, steps_of):
 def test_micro_batches_before_an_update_by_hand_are_one_step(steps_of):
     code = BY_HAND.format("model").replace("    call(x)", "    for x in x.chunk(2): call(x)")
     assert [len(hashes(step, "0", "value")) for step in steps_of(code)] == [2] * 6
+
+
+@pytest.mark.parametrize(
+    ("weight", "has_reference", "verdict"),
+    [(0.5, True, "pass"), (1, True, "fail"), (0.5, False, "inconclusive")],
+)
+def test_sums_for_an_optimizer_of_copies(weight, has_reference, verdict, tmp_path):
+    (tmp_path / "whole.py").write_text(HEAD + ON_COPIES.format(1, 1))
+    (tmp_path / "split.py").write_text(HEAD + ON_COPIES.format(2, weight))
+    report = gradaudit.audit(
+        {"script": [tmp_path / "split.py"]},
+        reference={"script": [tmp_path / "whole.py"]} if has_reference else None,
+        check="accumulation",
+        backend="eager",
+        steps={"to": 2},
+    )
+    assert report.verdict == verdict, report
 
 
 def test_an_optimizer_that_never_steps_is_waited_for_once(steps_of):

@@ -45,6 +45,7 @@ class Observer(GraphListener, UpdateListener):
         self._patches = ExitStack()
         self._turns = 0
         self._is_ending = False
+        self._copies_updated: set[int] = set()  # In this step. It ends when a model is next used.
         self._own_updates = OwnUpdates(self._roots)
 
     @contextmanager
@@ -91,11 +92,13 @@ class Observer(GraphListener, UpdateListener):
 
     @internals.never_compiled
     def _look_for_own_update(self) -> None:
-        """Without an optimizer, a step ends when a model is next used after it has changed."""
-        is_quiet = self._iterations.has_optimizer or self._run.graphs.capturing
+        """Where no optimizer holds a model's weights, a step ends when it is next used after they
+        have changed."""
+        is_quiet = self._run.graphs.capturing or os.getpid() != self._process
         if is_quiet or not self._has_begun or internals.is_in_backward():
             return
-        if os.getpid() == self._process and self._own_updates.have_happened():
+        is_by_hand = not self._iterations.has_optimizer
+        if self._copies_updated or (is_by_hand and self._own_updates.have_happened()):
             self._next_step()
 
     def _discounting_warm_up(self, make_graphs: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,6 +116,8 @@ class Observer(GraphListener, UpdateListener):
         return quietly
 
     def before_capture(self) -> None:
+        if self._copies_updated:
+            self._next_step()
         self._adopt(lambda _root: True, None)
 
     def replaying(self, number: int) -> None:
@@ -210,10 +215,13 @@ class Observer(GraphListener, UpdateListener):
             self._run.begin_step()
 
     def update_begins(self, optimizer: Optimizer, *, is_nested: bool) -> None:
-        is_known = any(optimizer is known for known in self._optimizers)
-        if is_known or is_nested or os.getpid() != self._process:
+        if is_nested or os.getpid() != self._process:
             return
         owned = set(map(id, parameters_of(optimizer)))
+        if not owned.isdisjoint(self._copies_updated):
+            self._next_step()
+        if any(optimizer is known for known in self._optimizers):
+            return
         self._adopt(lambda root: not owned.isdisjoint(map(id, root.parameters())), None)
         is_shared = any(id(p) in owned for other in self._optimizers for p in parameters_of(other))
         name = f"optimizer{len(self._optimizers)}" if is_shared else ""
@@ -230,13 +238,23 @@ class Observer(GraphListener, UpdateListener):
         if internals.is_in_backward():
             self._is_ending = True
             internals.after_backward(self._next_step)
+        elif self._updates_copies():
+            self._copies_updated.update(map(id, parameters_of(optimizer)))
+            self._models.trigger_again(self._roots)
         else:
             self._next_step()
+
+    def _updates_copies(self) -> bool:
+        """As ZeRO does. It updates them in parts, and then writes them into the model."""
+        weights = {id(p) for root in self._roots for p in root.parameters() if p.requires_grad}
+        held = (id(p) for optimizer in self._optimizers for p in parameters_of(optimizer))
+        return bool(weights) and weights.isdisjoint(held)
 
     def _next_step(self) -> None:
         if self._stopper.has_stopped:
             raise self._stopper.stop()
         self._is_ending = False
+        self._copies_updated.clear()
         self._iterations.begin()
         # A model that is never called may still be updated, as an average of the weights is.
         self._adopt(self._models.outlive_a_step(), None)
