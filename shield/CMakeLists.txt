@@ -1,5 +1,3 @@
-# A program of its own, since it must be the parent of the process that it shields.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(shield ${sources})
-target_include_directories(shield PRIVATE ${PROJECT_SOURCE_DIR})
-install(TARGETS shield DESTINATION gradaudit COMPONENT python)
+add_library(gradaudit_shield STATIC ${sources})
+target_include_directories(gradaudit_shield PUBLIC ${PROJECT_SOURCE_DIR})

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -123,32 +124,40 @@ class Tracer {
   bool stops_at_entry_ = false;
 };
 
-[[noreturn]] void start(char** command, int gate) {
-  try {
-    char go = 0;
-    if (read(gate, &go, 1) == 1) {
-      install_filter();
-      checked(execvp(command[0], command), command[0]);
-    }
-  } catch (const std::system_error& error) {
-    std::cerr << error.what() << '\n';
+[[noreturn]] void end_as(int status) {
+  if (WIFSIGNALED(status)) {
+    const rlimit no_core{};
+    setrlimit(RLIMIT_CORE, &no_core);
+    std::signal(WTERMSIG(status), SIG_DFL);
+    std::raise(WTERMSIG(status));
   }
-  _exit(kCannotShield);
+  _exit(WEXITSTATUS(status));
 }
 
 }  // namespace
 
-int run_shielded(char** command, const Overlay& overlay) {
-  std::array<int, 2> gate{};
-  checked(pipe2(gate.data(), O_CLOEXEC), "pipe");
-  const pid_t first = checked(fork(), "fork");
-  if (first == 0) {
-    close(gate[1]);
-    start(command, gate[0]);
+void fork_shielded(const std::string& store, const std::vector<std::string>& exempt) {
+  try {
+    std::array<int, 2> gate{};
+    checked(pipe2(gate.data(), O_CLOEXEC), "pipe");
+    const pid_t first = checked(fork(), "fork");
+    if (first == 0) {
+      close(gate[1]);
+      char go = 0;
+      if (read(gate[0], &go, 1) != 1) _exit(kCannotShield);
+      close(gate[0]);
+      install_filter();
+      return;
+    }
+    std::signal(SIGINT, SIG_DFL);
+    const Overlay overlay(store, exempt);
+    checked(ptrace(PTRACE_SEIZE, first, nullptr, kOptions), "ptrace");
+    checked(write(gate[1], "", 1), "write");
+    end_as(Tracer(overlay).follow(first));
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    _exit(kCannotShield);
   }
-  checked(ptrace(PTRACE_SEIZE, first, nullptr, kOptions), "ptrace");
-  checked(write(gate[1], "", 1), "write");
-  return Tracer(overlay).follow(first);
 }
 
 }  // namespace gradaudit::shield

@@ -1,14 +1,16 @@
-// Runs a command under ptrace, with the file calls of all its processes redirected.
+// Puts a process under ptrace, with the file calls of all that it starts redirected.
 #pragma once
 
-#include "shield/overlay.h"
+#include <string>
+#include <vector>
 
 namespace gradaudit::shield {
 
-// The exit status where the command could not be started under the shield.
+// The exit status where no process could be put under the shield. Standard error says why.
 inline constexpr int kCannotShield = 125;
 
-// Returns the command's wait status. Whatever it started is ended with it, or with this process.
-int run_shielded(char** command, const Overlay& overlay);
+// Forks, and returns only in the child, whose changes to any file go to the folder `store`. This
+// process traces the child, and ends as it does. Whatever the child started ends with either.
+void fork_shielded(const std::string& store, const std::vector<std::string>& exempt);
 
 }  // namespace gradaudit::shield

@@ -11,6 +11,7 @@ import gradaudit
 from costs.timing import median_seconds
 from gradaudit._native import core
 from gradaudit._runners.choice import Runners
+from gradaudit._runners.scripts.server import Servers
 from gradaudit._runners.setup import prepare
 
 SITES = 5000
@@ -47,7 +48,7 @@ def checking_seconds(steps: int, error: float) -> float:
     def run(plan: core.RunPlan) -> core.Trace:
         nonlocal running
         start = time.perf_counter()
-        trace = Runners(setup, loops, stack).answer(setup, plan)
+        trace = Runners(loops, Servers(stack)).answer(setup, plan)
         running += time.perf_counter() - start
         return trace
 

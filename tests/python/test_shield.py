@@ -1,6 +1,7 @@
 """A run of a script sees its own changes to files, and nobody else does."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -15,6 +16,12 @@ import gradaudit
 from gradaudit._cli import main
 from gradaudit._runners.scripts import shield
 from gradaudit._runners.scripts.script import Script
+
+ENTER = """
+import os, pickle, sys
+pickle.loads(bytes.fromhex(sys.argv[1])).enter()
+os.execvp(sys.argv[2], sys.argv[2:])
+"""
 
 
 def snapshot(folder):
@@ -36,7 +43,8 @@ def home(tmp_path):
 def shielded(tmp_path, home):
     def command(*words):
         script = Script(home / "train.py", (), home)
-        return [*shield.command(script, shield.empty_store(tmp_path, None), []), *map(str, words)]
+        guard = shield.for_run(script, shield.empty_store(tmp_path), [])
+        return [sys.executable, "-c", ENTER, pickle.dumps(guard).hex(), *map(str, words)]
 
     return command
 

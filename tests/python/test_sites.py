@@ -10,6 +10,7 @@ from torch import nn
 import gradaudit
 from gradaudit._native import core
 from gradaudit._runners.choice import Runners
+from gradaudit._runners.scripts.server import Servers
 from gradaudit._runners.setup import prepare
 from loops import adam, assert_bitwise, batches, loop, mlp, sgd, where
 
@@ -17,7 +18,7 @@ from loops import adam, assert_bitwise, batches, loop, mlp, sgd, where
 def reference_records(train, device="cpu", step=0):
     with ExitStack() as stack:
         setup, loops = prepare(None, {"train": train, "device": device}, stack)
-        trace = Runners(setup, loops, stack).answer(setup, core.RunPlan(core.Role.REFERENCE))
+        trace = Runners(loops, Servers(stack)).answer(setup, core.RunPlan(core.Role.REFERENCE))
     return trace.steps[step].records
 
 

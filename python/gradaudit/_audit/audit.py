@@ -27,6 +27,7 @@ from gradaudit._runners.determinism import with_determinism
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
 from gradaudit._runners.ranks.lockstep import audit_together
 from gradaudit._runners.scripts.script import Script
+from gradaudit._runners.scripts.server import Servers
 from gradaudit._runners.setup import ConfigSource, Loops, Setup, prepare
 
 # Told the purpose of the run, and the step that begins (None before the first).
@@ -69,13 +70,14 @@ def run_audit(
     progress: Progress,
     dump_folder: Path | None = None,
     on_trace: Callable[[core.Trace], None] = lambda _trace: None,
+    servers: Servers | None = None,
 ) -> Report:
     with _prepared(config, settings) as (setup, loops, stack):
         if dump_folder and isinstance(loops.train, Script):
             raise ConfigError("--dump-graphs needs a loop that is a function, not a script")
         exchange = stack.enter_context(between_ranks()) if is_distributed() else None
         dump_folder = dump_folder if setup.rank == 0 else None
-        runners = Runners(setup, loops, stack)
+        runners = Runners(loops, servers or Servers(stack))
         report = with_determinism(
             setup, lambda chosen: _audit(chosen, runners, progress, dump_folder, exchange, on_trace)
         )
@@ -85,7 +87,7 @@ def run_audit(
 
 
 def run_until_replayed(
-    config: ConfigSource, settings: Mapping[str, Any], progress: Progress
+    config: ConfigSource, settings: Mapping[str, Any], progress: Progress, servers: Servers
 ) -> Report:
     """Doubles the steps while a graph of the script's own has been replayed less than twice."""
     first, end = settings["steps"]["from"], settings["steps"]["to"]
@@ -99,7 +101,7 @@ def run_until_replayed(
 
     while True:
         steps = {"from": first, "to": end}
-        report = run_audit(config, {**settings, "steps": steps}, progress, on_trace=note)
+        report = run_audit(config, {**settings, "steps": steps}, progress, None, note, servers)
         if (
             not is_early
             or report.verdict == "fail"
@@ -124,7 +126,8 @@ def _prepared(
         for loop in loops:
             if not isinstance(loop, Script):
                 _require_loop(loop)
-        stack.callback(torch.compiler.reset)  # What it compiles has probes, and our settings.
+                # What it compiles has probes, and our settings.
+                stack.callback(torch.compiler.reset)
         yield setup, loops, stack
 
 
@@ -132,7 +135,7 @@ def _reproduce(
     config: ConfigSource, settings: Mapping[str, Any], start: Path, finding: Finding, folder: Path
 ) -> Repro:
     with _prepared(config, settings, start) as (setup, loops, stack):
-        runners = Runners(setup, loops, stack)
+        runners = Runners(loops, Servers(stack))
         return with_determinism(setup, lambda chosen: reproduce(chosen, runners, finding, folder))
 
 

@@ -17,8 +17,9 @@ from gradaudit._native import core
 from gradaudit._runners.determinism import with_determinism
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
 from gradaudit._runners.ranks.lockstep import run_together
-from gradaudit._runners.scripts.process import Servers, run_in_process
+from gradaudit._runners.scripts.process import run_in_process
 from gradaudit._runners.scripts.script import Script
+from gradaudit._runners.scripts.server import Servers
 from gradaudit._runners.setup import Setup, prepare
 from gradaudit._torch.source import encodable
 
@@ -40,7 +41,7 @@ def record(
         if exchange:
             exchange.gather(b"")
         recording = core.Recording.open(path.absolute())
-        servers = Servers(setup.scratch, stack)
+        servers = Servers(stack)
         lost = with_determinism(
             setup, lambda chosen: _record_runs(chosen, script, recording, exchange, servers, noise)
         )

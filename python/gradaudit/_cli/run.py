@@ -2,12 +2,14 @@
 
 import argparse
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradaudit._cli import output, target
 from gradaudit._cli.progress import progress_display
 from gradaudit._errors import ConfigError
+from gradaudit._runners.scripts.server import Servers
 
 if TYPE_CHECKING:
     from gradaudit._report.report import Report
@@ -35,6 +37,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     target.finish_parsing(arguments)
     output.check(arguments)
+    with ExitStack() as stack:
+        servers = Servers(stack)
+        if target.is_script(arguments.words[0]):  # Both processes then import torch at once.
+            servers.start(Path.cwd(), hides_gpus=arguments.device == "cpu")
+        return _run(arguments, servers)
+
+
+def _run(arguments: argparse.Namespace, servers: Servers) -> int:
     config, settings, is_script = target.target_of(arguments)
 
     folder = arguments.dump_graphs
@@ -51,9 +61,9 @@ def main(arguments: argparse.Namespace) -> int:
         with progress_display(enabled=is_speaker) as progress:
             is_open = is_script and "steps" in settings and not folder
             if is_open:
-                report = run_until_replayed(config, settings, progress)
+                report = run_until_replayed(config, settings, progress, servers)
             else:
-                report = run_audit(config, settings, progress, folder)
+                report = run_audit(config, settings, progress, folder, servers=servers)
         if is_speaker:
             if folder and not any(folder.iterdir()):
                 print(f"{folder}: the backend made no graph that could be written", file=sys.stderr)

@@ -41,7 +41,7 @@ def joined(words: Sequence[str]) -> list[str]:
     for position, word in enumerate(words[:-1]):
         if word == "--reference":
             return [*words[:position], f"{word}={words[position + 1]}", *words[position + 2 :]]
-        if _is_script(word):
+        if is_script(word):
             break
     return list(words)
 
@@ -53,7 +53,7 @@ def finish_parsing(arguments: argparse.Namespace) -> None:
         arguments.words = ["-m", *arguments.module, *words]
     elif not words:
         arguments.parser.error("name a script, a config or FILE.py:FUNCTION")
-    elif not _is_script(words[0]):
+    elif not is_script(words[0]):
         arguments.parser.parse_args(words[1:], arguments)
         if arguments.words or arguments.module is not None:
             arguments.parser.error(f"only a script takes arguments, and {words[0]} is none")
@@ -67,7 +67,7 @@ def target_of(arguments: argparse.Namespace) -> Target:
     name, config = arguments.words[0], arguments.config
     given = {key: getattr(arguments, key) for key in ("backend", "device", "check", "detect")}
     settings = {key: value for key, value in given.items() if value is not None}
-    if _is_script(name):
+    if is_script(name):
         settings["train"] = {"script": arguments.words}
     elif arguments.reference is not None:
         raise ConfigError(f"--reference takes a script's other arguments, and {name} is no script")
@@ -82,19 +82,19 @@ def target_of(arguments: argparse.Namespace) -> Target:
     steps = arguments.steps
     if steps is not None and steps < 1:
         raise ConfigError(f"--steps must be at least 1; got {steps}")
-    if steps or (_is_script(name) and read.end_step is None):
+    if steps or (is_script(name) and read.end_step is None):
         settings["steps"] = {"from": read.first_step, "to": read.first_step + (steps or _STEPS)}
     if arguments.reference is not None:
         start = arguments.words[: 2 if name == "-m" else 1]
         settings["reference"] = {"script": [*start, *_split(arguments.reference)]}
-    if _is_script(name) and read.backend.text == "auto":
+    if is_script(name) and read.backend.text == "auto":
         read_config(None, settings, read)
         is_alone = read.reference is None and "parity" in json.loads(read.json())["check"]
         settings.setdefault("backend", "compile" if is_alone else "eager")
-    return Target(config, settings, _is_script(name))
+    return Target(config, settings, is_script(name))
 
 
-def _is_script(word: str) -> bool:
+def is_script(word: str) -> bool:
     return word == "-m" or word.endswith(".py")
 
 

@@ -1,23 +1,21 @@
 """Hands each plan to the runner of its loop."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 
 from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._runners.function import FunctionRunner
 from gradaudit._runners.ranks.exchange import Exchange
-from gradaudit._runners.scripts.process import Servers, run_in_process
+from gradaudit._runners.scripts.process import run_in_process
 from gradaudit._runners.scripts.script import Script
+from gradaudit._runners.scripts.server import Servers
 from gradaudit._runners.setup import Loops, Setup
 
 
 class Runners:
-    """They last as long as `stack`."""
-
-    def __init__(self, setup: Setup, loops: Loops, stack: ExitStack) -> None:
+    def __init__(self, loops: Loops, servers: Servers) -> None:
         self.loops = loops
-        self._servers = Servers(setup.scratch, stack)
+        self._servers = servers
 
     def answer(
         self,

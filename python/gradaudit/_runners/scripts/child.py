@@ -1,5 +1,6 @@
 """The server's own side: `python -m gradaudit._runners.scripts.child DESCRIPTOR`."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -25,7 +26,8 @@ _SECONDS_TO_EXIT = 10
 
 
 def serve(channel: socket.socket) -> None:
-    """It also returns in each fork, whose interpreter then ends as any script's does."""
+    """It also returns in each fork, whose interpreter then ends."""
+    atexit.register(_exit_at_once)  # The first to be registered is the last to run.
     _die_with_parent()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # A process that has started CUDA cannot fork, and asking for a GPU would start it.
@@ -49,7 +51,14 @@ def serve(channel: socket.socket) -> None:
             return
     _die_with_parent()
     _run(job, folder)
-    gc.unfreeze()  # Or extensions report their objects as leaked.
+    if job.is_shown:
+        atexit.unregister(_exit_at_once)  # The files that it has left open must be written.
+        gc.unfreeze()  # Or extensions report their objects as leaked.
+
+
+def _exit_at_once() -> None:
+    """To free all objects, a fork would copy all its pages, which takes seconds."""
+    os._exit(0)
 
 
 def _die_with_parent() -> None:
@@ -79,9 +88,11 @@ def _run(job: "Job", folder: Path) -> None:
     os.environ.update(job.environment)
     if not job.is_shown:
         keep_trackers_local(folder)
-        with (folder / OUTPUT).open("ab") as output:
-            os.dup2(output.fileno(), 1)
-            os.dup2(output.fileno(), 2)
+        with Path(os.devnull).open("rb") as nothing, (folder / OUTPUT).open("ab") as output:
+            for number, file in enumerate((nothing, output, output)):
+                os.dup2(file.fileno(), number)
+    if job.shield:
+        job.shield.enter()
     has_stopped = True
     try:
         writer = None if job.store_in is None else core.RunWriter(job.store_in)

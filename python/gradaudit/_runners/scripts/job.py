@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradaudit._runners.scripts.script import Script
+from gradaudit._runners.scripts.shield import Shield
 from gradaudit._runners.setup import Setup
 
 JOB, RESULT, OUTPUT = "job", "result", "output"
@@ -17,6 +18,7 @@ class Job:
     store_in: Path | None  # A recording's folder for this run. Then the result has no records.
     environment: dict[str, str]  # What differs from run to run.
     is_shown: bool  # A recording's own run, which is the script as the user would run it.
+    shield: Shield | None
 
 
 @dataclass(frozen=True)

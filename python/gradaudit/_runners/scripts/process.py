@@ -5,7 +5,6 @@ import pickle
 import signal
 import socket
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 from gradaudit._errors import ConfigError, RemoteError
@@ -14,7 +13,7 @@ from gradaudit._runners.ranks.exchange import Exchange
 from gradaudit._runners.scripts import shield
 from gradaudit._runners.scripts.job import JOB, OUTPUT, RESULT, Job, Result
 from gradaudit._runners.scripts.script import Script
-from gradaudit._runners.scripts.server import Server
+from gradaudit._runners.scripts.server import Servers
 from gradaudit._runners.setup import Setup
 
 _OUTPUT_SHOWN = 2000  # Bytes.
@@ -25,20 +24,22 @@ def run_in_process(
     script: Script,
     plan: core.RunPlan,
     exchange: Exchange | None,
-    servers: "Servers",
+    servers: Servers,
     store_in: Path | None = None,
 ) -> core.Trace:
     """Only a recording's own run shows the script's output, reads standard input and keeps the
     files that it writes."""
     is_shown = store_in is not None and plan.jitter is None
-    job = Job(setup, script, core.pack_plan(plan), store_in, _new_port(exchange), is_shown)
+    is_shielded = shield.is_wanted() and not is_shown
+    guard = _shield_for(setup, script, exchange, store_in) if is_shielded else None
+    job = Job(setup, script, core.pack_plan(plan), store_in, _new_port(exchange), is_shown, guard)
     with tempfile.TemporaryDirectory(dir=setup.scratch) as name:
         folder = Path(name)
         (folder / JOB).write_bytes(pickle.dumps(job))
-        server = servers.ready_for(job, exchange)
+        server = servers.start(script.folder, hides_gpus=setup.config.device.text == "cpu")
         status = server.run(folder)
-        said = _end_of(servers.log if server.has_ended else folder / OUTPUT)
-        if server.has_ended and status == shield.CANNOT_START:
+        said = _end_of(folder / OUTPUT)
+        if is_shielded and status == shield.CANNOT_START:
             raise ConfigError(
                 f"cannot keep {script.path.name} from changing your files ({said}). That needs "
                 "ptrace and seccomp, and no debugger. If the script may write as it likes in "
@@ -56,26 +57,11 @@ def run_in_process(
     return core.unpack_trace(result.trace)
 
 
-class Servers:
-    """Those of one audit, each started when it is first needed."""
-
-    def __init__(self, scratch: Path, stack: ExitStack) -> None:
-        self.log = scratch / "server.log"
-        self._scratch = scratch
-        self._stack = stack
-        self._started: dict[object, Server] = {}
-
-    def ready_for(self, job: Job, exchange: Exchange | None) -> Server:
-        is_shielded = shield.is_wanted() and not job.is_shown
-        store = shield.empty_store(self._scratch, exchange) if is_shielded else None
-        own = [self._scratch, *([job.store_in.parent] if job.store_in else [])]
-        prefix = shield.command(job.script, store, own) if store else []
-        key = job.script.folder, job.is_shown, *prefix
-        if key not in self._started or self._started[key].has_ended:
-            log = None if job.is_shown else self.log
-            self._started[key] = Server(prefix, job.script.folder, _environment(job.setup), log)
-            self._stack.callback(self._started[key].close)
-        return self._started[key]
+def _shield_for(
+    setup: Setup, script: Script, exchange: Exchange | None, store_in: Path | None
+) -> shield.Shield:
+    store = shield.empty_store(setup.scratch, exchange.gather if exchange else None)
+    return shield.for_run(script, store, [setup.scratch, *([store_in.parent] if store_in else [])])
 
 
 def _end_of(path: Path) -> str:
@@ -84,14 +70,6 @@ def _end_of(path: Path) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _OUTPUT_SHOWN))
         return file.read().decode(errors="replace").strip()
-
-
-def _environment(setup: Setup) -> dict[str, str]:
-    environment = dict(os.environ)
-    environment.setdefault("PYTHONHASHSEED", "0")  # The order of a set must not differ by run.
-    if setup.config.device.text == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    return environment
 
 
 def _new_port(exchange: Exchange | None) -> dict[str, str]:

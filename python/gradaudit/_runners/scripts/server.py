@@ -12,23 +12,35 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+class Servers:
+    """Those of one command or audit. They end with `stack`."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        self._started: dict[tuple[Path, bool], Server] = {}
+
+    def start(self, folder: Path, *, hides_gpus: bool) -> "Server":
+        """Unless it is running. Its import goes on beside whatever the caller does next."""
+        key = folder, hides_gpus
+        if key not in self._started or self._started[key].has_ended:
+            environment = dict(os.environ)
+            environment.setdefault("PYTHONHASHSEED", "0")  # A set's order must not differ by run.
+            if hides_gpus:
+                environment["CUDA_VISIBLE_DEVICES"] = ""
+            self._started[key] = Server(folder, environment)
+            self._stack.callback(self._started[key].close)
+        return self._started[key]
+
+
 class Server:
-    def __init__(
-        self, prefix: list[str], folder: Path, environment: dict[str, str], log: Path | None
-    ) -> None:
-        """`prefix` stands before its command. Without a `log`, it has our standard streams."""
+    def __init__(self, folder: Path, environment: dict[str, str]) -> None:
         self._socket, theirs = socket.socketpair()
         self._replies: BinaryIO = self._socket.makefile("rb")
-        module = "gradaudit._runners.scripts.child"
-        with theirs, ExitStack() as stack:
-            output = stack.enter_context(log.open("wb")) if log else None
+        with theirs:
             self._process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", module, str(theirs.fileno())],
+                [sys.executable, "-m", "gradaudit._runners.scripts.child", str(theirs.fileno())],
                 cwd=folder,
                 env=environment,
-                stdin=subprocess.DEVNULL if log else None,
-                stdout=output,
-                stderr=output,
                 pass_fds=[theirs.fileno()],
             )
 

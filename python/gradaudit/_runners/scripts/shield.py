@@ -5,15 +5,14 @@ import os
 import shutil
 import sysconfig
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from gradaudit._native import core
-from gradaudit._runners.ranks.exchange import Exchange
+from gradaudit import _shield
 from gradaudit._runners.scripts.script import Script
 
-PROGRAM = Path(core.__file__).with_name("shield")
-CANNOT_START = 125  # Its exit status then.
+CANNOT_START = _shield.CANNOT_SHIELD  # The run's exit status then.
 
 _CACHE_VARIABLES = (
     "CUDA_CACHE_PATH",
@@ -36,13 +35,22 @@ def is_wanted() -> bool:
     return os.environ.get("GRADAUDIT_SHIELD") != "off"
 
 
-def command(script: Script, store: Path, own_folders: Iterable[Path]) -> list[str]:
-    """To stand before the run's command. What the run writes into `own_folders` stays."""
-    exempt = [*map(_pattern, own_folders), *_caches(script)]
-    return [str(PROGRAM), str(os.getpid()), str(store), *exempt, "--"]
+@dataclass(frozen=True)
+class Shield:
+    store: Path
+    exempt: list[str]
+
+    def enter(self) -> None:
+        """Returns in a fork. This process stays behind, and ends as that does."""
+        _shield.fork_shielded(os.fsencode(self.store), list(map(os.fsencode, self.exempt)))
 
 
-def empty_store(scratch: Path, exchange: Exchange | None) -> Path:
+def for_run(script: Script, store: Path, own_folders: Iterable[Path]) -> Shield:
+    """What the run writes into `own_folders` stays."""
+    return Shield(store, [*map(_pattern, own_folders), *_caches(script)])
+
+
+def empty_store(scratch: Path, gather: Callable[[bytes], list[bytes]] | None = None) -> Path:
     """The folder for runs' changes, without the last run's. Ranks share one, to see each other's
     files. The earlier run has ended on all of them."""
     store = scratch / "changes"
@@ -50,9 +58,9 @@ def empty_store(scratch: Path, exchange: Exchange | None) -> Path:
     if (store / "files").exists():
         old = (store / "files").rename(tempfile.mkdtemp(dir=scratch))
         shutil.rmtree(old, ignore_errors=True)  # What is left goes with `scratch`.
-    if exchange is None:
+    if gather is None:
         return store
-    stores = (Path(os.fsdecode(name)) for name in exchange.gather(os.fsencode(store)))
+    stores = (Path(os.fsdecode(name)) for name in gather(os.fsencode(store)))
     return next(filter(Path.is_dir, stores))
 
 

@@ -1,0 +1,3 @@
+CANNOT_SHIELD: int
+
+def fork_shielded(store: bytes, exempt: list[bytes], /) -> None: ...
