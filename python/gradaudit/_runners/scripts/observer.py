@@ -1,7 +1,6 @@
-"""Does for a script what a loop does through `run`: watches its parts, and marks its steps."""
+"""Follows a script, to have its parts watched as they are first used, and to mark its steps."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -12,15 +11,14 @@ from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from gradaudit._backends.compile import CompileBackend
-from gradaudit._backends.graphed import GraphBackend
 from gradaudit._errors import StopLoop
 from gradaudit._run.open_run import OpenRun
+from gradaudit._runners.scripts.capturing import capture_model
 from gradaudit._runners.scripts.iterations import Iterations
 from gradaudit._runners.scripts.models import Models
 from gradaudit._runners.scripts.own_updates import OwnUpdates
 from gradaudit._runners.scripts.stopping import Stopper
-from gradaudit._runners.scripts.trial_capture import TrialCapture
+from gradaudit._runners.scripts.watched import Watched
 from gradaudit._torch import compiler, internals
 from gradaudit._torch.graphs import GraphListener
 from gradaudit._torch.patching import patched
@@ -38,15 +36,12 @@ class Observer(GraphListener, UpdateListener):
         self._process = os.getpid()  # Data workers inherit our hooks.
         self._has_begun = False
         self._is_warming_up = False
-        self._names: Counter[str] = Counter()
-        self._roots: list[Module] = []
-        self._passing: dict[object, tuple[int, str, Module]] = {}  # By origin: step, name, model.
-        self._optimizers: list[Optimizer] = []
+        self._watched = Watched(run)
         self._patches = ExitStack()
         self._turns = 0
         self._is_ending = False
         self._copies_updated: set[int] = set()  # In this step. It ends when a model is next used.
-        self._own_updates = OwnUpdates(self._roots)
+        self._own_updates = OwnUpdates(self._watched.models)
 
     @contextmanager
     def watching(self) -> Iterator["Observer"]:
@@ -71,7 +66,7 @@ class Observer(GraphListener, UpdateListener):
     def _expect_own_update(self) -> None:
         """An update by hand follows a backward, so only the call after that needs a trigger."""
         if not (self._iterations.has_optimizer or self._run.graphs.capturing):
-            self._models.trigger_again(self._roots)
+            self._models.trigger_again(self._watched.models)
 
     def _counting_skips(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @internals.never_compiled
@@ -121,7 +116,7 @@ class Observer(GraphListener, UpdateListener):
         self._adopt(lambda _root: True, None)
 
     def replaying(self, number: int) -> None:
-        if self._roots:
+        if self._watched.models:
             self._begin()
         self._look_for_own_update()
 
@@ -149,63 +144,15 @@ class Observer(GraphListener, UpdateListener):
         )
         for root in sorted(roots, key=lambda r: not any(p.requires_grad for p in r.parameters())):
             model = internals.unwrapped(root)
-            if any(model is known for known in self._roots):
+            if self._watched.has(model):
                 continue
-            self._watch(model)
-            if isinstance(self._run.backend, CompileBackend) and not is_compiling:
-                self._compile(root, with_children=called is not root)
-            elif isinstance(backend := self._run.backend, GraphBackend) and not is_compiling:
-                self._capture(model, backend, with_children=called is not root)
-        if self._roots:
+            self._watched.add_model(model, self._models.origin_of(model))
+            if not is_compiling:
+                capture_model(self._run, root, with_children=called is not root)
+        if self._watched.models:
             self._begin()
         if roots:
             self._look_for_own_update()
-
-    def _watch(self, model: Module) -> None:
-        """A model that is made in each step, as a snapshot is, takes the place of the last."""
-        step = self._run.steps.upcoming()
-        origin = self._models.origin_of(model)
-        first, name, older = self._passing.get(origin, (step, "", model))
-        trained = {id(p) for optimizer in self._optimizers for p in parameters_of(optimizer)}
-        if first < step and trained.isdisjoint(map(id, older.parameters())):
-            self._run.watcher.forget(older)
-            self._roots.remove(older)
-        else:
-            name = self._name_for(model)
-        if name and origin:
-            self._passing[origin] = step, name, model
-        self._run.watch([(name, model)])
-        self._roots.append(model)
-
-    def _name_for(self, model: Module) -> str:
-        if not self._roots:
-            return ""
-        name = type(model).__name__
-        self._names[name] += 1
-        return name if self._names[name] == 1 else f"{name}#{self._names[name]}"
-
-    def _compile(self, root: Module, *, with_children: bool) -> None:
-        """A root may never be called itself, as in Lightning."""
-        parts = list(root.modules())
-        if any(
-            internals.call_override(part) or internals.uncompiled(part) is not part
-            for part in parts
-        ):
-            return  # The script compiles it.
-        for module in [root, *root.children()] if with_children else [root]:
-            internals.override_call(
-                module, self._run.backend.capture(_calling(module), type(module).__name__)
-            )
-
-    def _capture(self, model: Module, backend: GraphBackend, *, with_children: bool) -> None:
-        """A script with a reference of its own is expected to capture by itself."""
-        config = backend.config
-        if config.backend.text == "auto" or config.reference is not None:
-            return
-        for module in [model, *model.children()] if with_children else [model]:
-            trains = any(parameter.requires_grad for parameter in module.parameters())
-            if trains and internals.call_override(module) is None:
-                internals.override_call(module, TrialCapture(self._run, backend, module))
 
     def _begin(self) -> None:
         if not (self._has_begun or self._is_warming_up):
@@ -220,13 +167,10 @@ class Observer(GraphListener, UpdateListener):
         owned = set(map(id, parameters_of(optimizer)))
         if not owned.isdisjoint(self._copies_updated):
             self._next_step()
-        if any(optimizer is known for known in self._optimizers):
+        if self._watched.has(optimizer):
             return
         self._adopt(lambda root: not owned.isdisjoint(map(id, root.parameters())), None)
-        is_shared = any(id(p) in owned for other in self._optimizers for p in parameters_of(other))
-        name = f"optimizer{len(self._optimizers)}" if is_shared else ""
-        self._optimizers.append(optimizer)
-        self._run.watch([(name, optimizer)], with_unnamed=True)
+        self._watched.add_optimizer(optimizer)
         self._begin()
 
     def update_ended(self, optimizer: Optimizer, *, is_nested: bool) -> None:
@@ -238,17 +182,11 @@ class Observer(GraphListener, UpdateListener):
         if internals.is_in_backward():
             self._is_ending = True
             internals.after_backward(self._next_step)
-        elif self._updates_copies():
+        elif self._watched.updates_copies():  # More may follow, and then go into the model.
             self._copies_updated.update(map(id, parameters_of(optimizer)))
-            self._models.trigger_again(self._roots)
+            self._models.trigger_again(self._watched.models)
         else:
             self._next_step()
-
-    def _updates_copies(self) -> bool:
-        """As ZeRO does. It updates them in parts, and then writes them into the model."""
-        weights = {id(p) for root in self._roots for p in root.parameters() if p.requires_grad}
-        held = (id(p) for optimizer in self._optimizers for p in parameters_of(optimizer))
-        return bool(weights) and weights.isdisjoint(held)
 
     def _next_step(self) -> None:
         if self._stopper.has_stopped:
@@ -265,14 +203,3 @@ class Observer(GraphListener, UpdateListener):
             self._run.begin_step()
         except StopLoop:
             raise self._stopper.stop() from None
-
-
-def _calling(module: Module) -> Callable[..., Any]:
-    """Dynamo would not start at a forward that is torch's own, such as Sequential's."""
-    plain = internals.plain_call(module)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return plain(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace()  # Dynamo keeps a cache for each code object.
-    return call
