@@ -32,7 +32,7 @@ class Accumulation {
       const std::vector<Window> windows = find_windows(candidate, step);
       const Step* whole =
           has_other_reference ? baseline_.reference->find_step(step.index) : nullptr;
-      if (is_summed_elsewhere(windows, candidate.facts)) {
+      if (is_summed_elsewhere(windows, step, candidate.facts)) {
         note_sums_elsewhere(windows);
         accumulates = true;
         continue;

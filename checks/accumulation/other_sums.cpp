@@ -63,7 +63,7 @@ bool is_running_mean(const Window& window) {
   return true;
 }
 
-bool is_summed_elsewhere(const std::vector<Window>& windows, const Facts& facts) {
+bool is_summed_elsewhere(const std::vector<Window>& windows, const Step& step, const Facts& facts) {
   const auto is_held = [&facts](const Window& window) {
     return facts.optimized.contains(window.name);
   };
@@ -71,7 +71,7 @@ bool is_summed_elsewhere(const std::vector<Window>& windows, const Facts& facts)
     const int at = window.first_break();
     return at > 0 && window.batches[at].link == Link::Replaces;
   };
-  return !facts.optimized.empty() && std::ranges::none_of(windows, is_held) &&
+  return step.update && std::ranges::none_of(windows, is_held) &&
          std::ranges::any_of(windows, is_emptied);
 }
 

@@ -20,8 +20,8 @@ bool is_masked(const Window& window);
 // Whether `.grad` is multiplied by k / (k + 1) before micro-batch k.
 bool is_running_mean(const Window& window);
 
-// Whether optimizers hold other tensors than these parameters, and `.grad` is emptied after each
+// Whether the step updates other tensors than these parameters, and `.grad` is emptied after each
 // micro-batch, as under ZeRO.
-bool is_summed_elsewhere(const std::vector<Window>& windows, const Facts& facts);
+bool is_summed_elsewhere(const std::vector<Window>& windows, const Step& step, const Facts& facts);
 
 }  // namespace gradaudit

@@ -26,18 +26,18 @@ for x in data:
 # It updates copies of the weights one by one, from sums that it keeps itself.
 ON_COPIES = """
 copies = [p.detach().clone().requires_grad_() for p in model.parameters()]
-optimizer = torch.optim.SGD([{{"params": [one]}} for one in copies], lr=0.1)
-groups, parts, weight = optimizer.param_groups, {}, {}
+optimizer = torch.optim.SGD(copies, lr=0.1, momentum=0.5)
+group, parts, weight = optimizer.param_groups[0], {}, {}
 for batch in data:
     sums = [0] * len(copies)
     for x in batch.chunk(parts):
         (model(x).square().mean() * weight).backward()
         sums = [total + p.grad for total, p in zip(sums, model.parameters())]
         model.zero_grad()
-    for group, one, total, p in zip(groups, copies, sums, model.parameters()):
-        optimizer.param_groups, one.grad = [group], total
+    for one, total, p in zip(copies, sums, model.parameters()):
+        group["params"], one.grad = [one], total
         optimizer.step()
-        optimizer.param_groups, one.grad = groups, None
+        group["params"], one.grad = [], None
         p.data.copy_(one)
 """
 

@@ -16,8 +16,9 @@ from gradaudit._torch import internals
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
+    """ZeRO's third stage fills the groups only for an update. Its state tells what they held."""
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return iter(held or [key for key in optimizer.state if isinstance(key, torch.Tensor)])
 
 
 class UpdateListener:
