@@ -57,7 +57,7 @@ test: install build/example/build.ninja
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not slow'
 
 test-all: test
-	$(BIN)/pip install --quiet accelerate lightning mlflow-skinny peft timm trl wandb
+	$(BIN)/pip install --quiet accelerate lightning mlflow-skinny peft tensordict timm trl wandb
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow
 
 lint: install build/example/build.ninja

@@ -52,3 +52,15 @@ def test_a_planted_mistake(audit, name):
     flag, cause = MISTAKES[name]
     findings = audit(AGAINST_WHOLE, name, "--accumulate", "4", flag)["findings"]
     assert [(finding["cause"], finding["step"]) for finding in findings] == [(cause, 0)]
+
+
+def test_an_agent_in_an_unseeded_world(audit):
+    assert audit([], "policy_gradient")["verdict"] == "pass"
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("flags", "causes"), [([], []), (["--rebind-rate"], ["rebound_tensor"])])
+def test_an_agent_with_graphs(audit, flags, causes):
+    report = audit(["--reference", " ".join(flags)], "policy_gradient", "--graphs", *flags)
+    assert (report["verdict"], report["backend"]) == ("fail" if flags else "pass", "cuda_graph")
+    assert [finding["cause"] for finding in report["findings"]] == causes
