@@ -127,6 +127,21 @@ def test_an_unwatched_tensor_that_a_graph_writes(how, is_frozen, device):
         )
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_place_at_which_a_graph_writes_an_unwatched_queue(is_frozen, device):
+    def setup(parts):
+        parts.queue = torch.empty(16, 4, device=parts.run.device)
+
+    def loss(parts, x, _):
+        out = parts.model(x)
+        parts.queue[parts.index if is_frozen else 1] = out.detach().mean(0)
+        return out.square().mean()
+
+    report = gradaudit.audit(loop(setup=setup, loss=loss), device=device)
+    assert [(f.cause, f.step) for f in report.findings] == [("frozen_scalar", 3)] * is_frozen
+    assert report.verdict == ("fail" if is_frozen else "pass")
+
+
 def test_a_scripts_average_that_is_copied_late_and_never_called(tmp_path):
     code = """
         import copy, sys, torch

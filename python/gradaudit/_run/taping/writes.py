@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+
 from gradaudit._native import core
 from gradaudit._run.steps import StepListener
 from gradaudit._run.taping.lines import Lines
@@ -51,4 +53,15 @@ class WriteProbes(GraphListener, StepListener):
             for tensor in call.outputs(result):
                 if core.storage_id(tensor) not in self._watched:
                     self._sites.observe(tensor, name, Kind.VALUE)
+                    self._observe_place(tensor, name)
         return result
+
+    def _observe_place(self, tensor: torch.Tensor, name: str) -> None:
+        """A slice may get the right values in the wrong place. The whole could hold memory that
+        nothing has written, and the place in a whole of another size says nothing."""
+        if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+            return
+        size = tensor.untyped_storage().nbytes() // tensor.element_size()
+        if tensor.numel() < size:
+            place = tensor.new_full((), int(tensor.storage_offset()), dtype=torch.int64)
+            self._sites.observe(place, f"{name}[offset in {size}]", Kind.VALUE)
