@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import gradaudit
 from gradaudit._cli import main
+from gradaudit._torch.repro_script import faults
 
 LOOP = """
 import torch
@@ -99,6 +101,14 @@ def test_a_repro_fails_until_the_module_is_mended(loop, tmp_path):
     )
     loop.write_text(LOOP.replace("1.01", "1"))
     assert run_without_gradaudit(script).returncode == 0
+
+
+@pytest.mark.parametrize(("factor", "found"), [(1, []), (1.005, ["in its scale"])])
+def test_a_repro_sees_a_scale_that_is_smaller_than_the_rounding(factor, found):
+    truth, *errors = torch.randn(3, 64, 64, generator=torch.Generator().manual_seed(0))
+    eager, got = (truth + 0.005 * error for error in errors)
+    said = faults({"y": got * factor}, {"y": eager}, {"y": truth}, 2**-7)
+    assert [text.partition("e-03 ")[2].partition(";")[0] for text in said] == found
 
 
 def test_inductors_fault_is_narrowed_to_its_pass(loop, tmp_path, capsys):

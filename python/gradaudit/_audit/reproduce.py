@@ -54,7 +54,8 @@ def reproduce(setup: Setup, runners: Runners, finding: Finding, folder: Path) ->
             if status == 1:
                 advice = _try(draft / "repro.py", bisects=True)[1] if is_inductors else ""
                 return _deliver(script, advice, draft, folder)
-            problems.append(f"{module} alone {f'raises {last_line}' if status else 'is right'}")
+            outcome = f"raises {last_line}" if status else "shows no more than rounding"
+            problems.append(f"{module} alone {outcome}")
     raise ConfigError(f"no repro was written: {'; '.join(problems) or 'no module holds that site'}")
 
 

@@ -89,7 +89,7 @@ def run(
 
 
 def errors(tensor: torch.Tensor, truth: torch.Tensor) -> list[float]:
-    """Relative: of the whole, of the worst row, and of the worst column."""
+    """Relative: of the whole, of its scale, of the worst row, and of the worst column."""
     truth, tensor = truth.double(), tensor.double()
     is_same = (tensor == truth) | (tensor.isnan() & truth.isnan())
     error, truth = (tensor - truth).where(~is_same, 0), truth.nan_to_num(0, 0, 0)
@@ -97,7 +97,8 @@ def errors(tensor: torch.Tensor, truth: torch.Tensor) -> list[float]:
         torch.atleast_2d(t.movedim(1, -1) if t.dim() == 4 else t).flatten(0, -2)
         for t in (error, truth)
     )
-    shares = [error.norm() / truth.norm().clamp_min(1e-300)]
+    size = truth.norm().clamp_min(1e-150)
+    shares = [error.norm() / size, (error * truth).sum().abs() / size**2]
     for axis in (1, 0):
         sizes = truth.norm(dim=axis)
         sizes += sizes.mean() / truth.shape[axis] ** 0.5 + 1e-300
@@ -116,9 +117,10 @@ def faults(got: Results, eager: Results, truth: Results, eps: float) -> list[str
             floor = max(0.42 * eps, 3e-5) * (1 + 4 * chance)
             usual = errors(eager[name], truth[name])
             limits = [max((1.8 + 8 * chance) * usual[0], floor)]
-            limits += [max((4 + 16 * chance) * worst, 3 * floor) for worst in usual[1:]]
+            limits += [max((1.8 + 8 * chance) * usual[1], floor, eps / 2, 4 * chance * limits[0])]
+            limits += [max((4 + 16 * chance) * worst, 3 * floor) for worst in usual[2:]]
             parts = zip(
-                ("", " in a row", " in a column"),
+                ("", " in its scale", " in a row", " in a column"),
                 errors(got[name], truth[name]),
                 limits,
                 strict=True,
