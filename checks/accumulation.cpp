@@ -46,6 +46,11 @@ class Accumulation {
     for (const auto& [reason, names] : unchecked_) {
       audit_.casebook.gaps.push_back({reason, {names.begin(), names.end()}});
     }
+    if (!baseline_.pairing.whole_batch) {
+      audit_.casebook.gaps.push_back(
+          {"each micro-batch's weight, and so a missing division, without a reference that takes "
+           "each batch whole"});
+    }
     audit_.casebook.resolutions = whole_batch_.resolutions();
     if (const auto& obstacle = whole_batch_.obstacle())
       audit_.casebook.obstacles.push_back(*obstacle);

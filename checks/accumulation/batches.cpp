@@ -111,7 +111,7 @@ void explain_by_share(const Root& root, Finding& finding) {
   }
   finding.message =
       concat(faulty, " of ", counted(all, "gradient"),
-             " differ from the whole batch's, and this is the nearest the loss whose sum does");
+             " differ from the whole batch's, and of those this one is nearest the loss");
   finding.fix =
       "look for a term of the loss that reaches it, and is divided otherwise than the rest or is "
       "no mean over samples";
@@ -228,6 +228,8 @@ void explain_by_batches(const Config& config, const Baseline& baseline, Explaine
       explain_by_share(root, finding);
       explain_by_scaler(explainer, finding);
     }
+  } else if (fault.site().kind == Kind::State && !finding.source) {
+    finding.source = line_of_state(fault.site(), fault.step, explainer);
   }
   if (!finding.source && finding.cause != Cause::WrongUpdate)
     finding.source = line_of_backward(finding, explainer);

@@ -114,6 +114,13 @@ std::optional<Source> line_of_module(const std::string& name, int step, Explaine
   return writer ? writer->op().source : std::nullopt;
 }
 
+std::optional<Source> line_of_state(const Site& site, int step, Explainer& explainer) {
+  const std::optional<Timeline> timeline = timeline_of(step, explainer);
+  const auto state = timeline ? timeline->probe(site, step, -1) : std::nullopt;
+  const auto writer = state ? state->writer() : std::nullopt;
+  return writer && writer->moment().in(step) ? writer->op().source : std::nullopt;
+}
+
 std::optional<Source> line_between_calls(const std::string& name, int step, Explainer& explainer) {
   const std::optional<Timeline> timeline = timeline_of(step, explainer);
   const auto entry = timeline ? timeline->probe({name, Kind::Input}, step, 0) : std::nullopt;

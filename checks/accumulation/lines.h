@@ -16,6 +16,9 @@ std::optional<Source> line_of_break(const BrokenSum& broken, Explainer& explaine
 // The line that computes a module's output.
 std::optional<Source> line_of_module(const std::string& name, int step, Explainer& explainer);
 
+// The line that wrote the state last, if that was in this step.
+std::optional<Source> line_of_state(const Site& site, int step, Explainer& explainer);
+
 // The line that writes a tensor of the module between two of its calls.
 std::optional<Source> line_between_calls(const std::string& name, int step, Explainer& explainer);
 

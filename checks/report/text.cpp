@@ -58,8 +58,9 @@ std::string coverage_of(const Report& report) {
   }
   if (report.sensitivity == 0 && !report.obstacles.empty()) return text;
   text += "; sensitivity " + (report.sensitivity > 0 ? scientific(report.sensitivity) : "0");
-  if (const double bare = coverage.bare_sensitivity.value_or(0);
-      bare > 2 * report.sensitivity && report.verdict == Verdict::Pass) {
+  if (const double bare = coverage.bare_sensitivity.value_or(0); bare > 2 * report.sensitivity &&
+                                                                 report.verdict == Verdict::Pass &&
+                                                                 report.backend != "eager") {
     text += concat(", and ", scientific(bare), " without probes");
   }
   return text;

@@ -55,6 +55,14 @@ std::optional<Obstacle> too_blunt(const Config& config, const Survey& survey) {
       Obstacle::Sort::Sharpness};
 }
 
+// A fit of the micro-batches' weights pools all gradients, so it sees more than any one shows.
+std::string worth(double sensitivity, double of_gradients) {
+  const std::string error = "; an error of " + percent(sensitivity);
+  if (sensitivity == of_gradients) return error + " would have shown";
+  return concat(error, " in a micro-batch's weight would have shown, and one of ",
+                percent(of_gradients), " in a single gradient");
+}
+
 }  // namespace
 
 Report decide(const Config& config, Casebook casebook, Survey survey) {
@@ -66,8 +74,9 @@ Report decide(const Config& config, Casebook casebook, Survey survey) {
   append(report.notes, std::move(casebook.notes));
   append(report.coverage.not_checked, std::move(casebook.gaps));
 
+  const double of_gradients = report.sensitivity;
   if (!casebook.resolutions.empty()) {
-    report.sensitivity = std::min(report.sensitivity, median(casebook.resolutions));
+    report.sensitivity = std::min(of_gradients, median(casebook.resolutions));
   }
   if (auto obstacle = too_blunt(config, report)) casebook.obstacles.push_back(std::move(*obstacle));
 
@@ -87,9 +96,7 @@ Report decide(const Config& config, Casebook casebook, Survey survey) {
     const char* state = report.bitwise ? "equal bit for bit" : "within tolerance";
     report.summary = concat(allowed.empty() ? state : "no finding but the allowed", " in ",
                             counted(report.coverage.steps, "step"));
-    if (report.sensitivity > 0) {
-      report.summary += concat("; an error of ", percent(report.sensitivity), " would have shown");
-    }
+    if (report.sensitivity > 0) report.summary += worth(report.sensitivity, of_gradients);
   }
   return report;
 }

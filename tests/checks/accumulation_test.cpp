@@ -129,6 +129,11 @@ TEST(Accumulation, ARightLoopPassesWithOrWithoutAReference) {
   EXPECT_EQ(gist(against_whole({})), "pass");
 }
 
+TEST(Accumulation, SaysThatOnlyAWholeBatchShowsTheWeights) {
+  EXPECT_NE(to_text(alone({})).find("a missing division"), std::string::npos);
+  EXPECT_EQ(to_text(against_whole({})).find("a missing division"), std::string::npos);
+}
+
 TEST(Accumulation, NeedsAStepWithTwoMicroBatches) {
   EXPECT_TRUE(is_inconclusive(alone({.parts = 1}), "two finite micro-batches"));
   EXPECT_EQ(gist(alone({.weights = {1, NAN, 1}})), "inconclusive");

@@ -193,6 +193,17 @@ def test_a_layer_that_moves_with_each_micro_batch_mixes_no_samples():
     assert report.findings[0].site == "fc1"
 
 
+def test_state_that_no_optimizer_owns_gets_its_own_line():
+    def setup(model):
+        model.register_buffer("average", torch.zeros_like(model.fc1.bias))
+
+    def follow(model, _index):
+        model.average.lerp_(model.fc1.bias.data, 0.1)
+
+    report = audit(setup=setup, between=follow)
+    assert first(report) == ("wrong_update", "model.average.lerp_(model.fc1.bias.data, 0.1)")
+
+
 @pytest.mark.parametrize("clips", [False, True])
 def test_of_some_wrong_gradients_the_nearest_the_loss_is_named(clips):
     def train(run, parts):
