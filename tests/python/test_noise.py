@@ -93,6 +93,12 @@ def test_some_ordinary_loops_of_the_benchmark(seed, device):
     ordinary.audit(seed, device).assert_ok()
 
 
+def test_a_compiled_norm_may_save_its_statistics_in_16_bits():
+    seed = 518
+    assert ordinary.draw(seed)[:3] == ("compile", "bf16", "CNN")
+    ordinary.audit(seed, "cpu").assert_ok()
+
+
 @pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 300), (torch.float16, 3000)], ids=str)
 @pytest.mark.parametrize("seed", range(4))
 def test_half_values_that_are_whole_by_rounding_alone_have_noise(dtype, size, seed):

@@ -76,6 +76,14 @@ def may_flip(
     return is_discrete or is_coarse or divides_whole or name in _STEPS
 
 
+def narrowed_statistics(call: Call, result: object) -> list[torch.Tensor]:
+    """A norm's mean and deviation. Compiled for a CPU, it saves them in its result's type."""
+    if not call.name.endswith(("group_norm", "layer_norm", "batch_norm", "batch_norm_legit")):
+        return []
+    normed, *statistics = tree.tensors(result)
+    return [t for t in statistics if t.is_cpu and t.element_size() > normed.element_size()]
+
+
 def unshards(call: Call) -> bool:
     """FSDP's last copy of gathered parameters, which are the candidate's own bit for bit."""
     return (call.namespace, call.name) == ("fsdp", "split_with_sizes_copy")

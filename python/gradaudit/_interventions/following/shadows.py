@@ -135,6 +135,7 @@ class Shadows:
             trail |= Trail.FRAGILE
         elif floats and ops.tests_signs(call):
             trail |= Trail.KINKED
+        narrowed = ops.narrowed_statistics(call, result) if self._dither else []
         for position, output in enumerate(outputs):
             residual = None
             if output.dtype in _RESIDUAL_TYPES and _has_storage(output):
@@ -142,6 +143,8 @@ class Shadows:
                 self.coarsest_eps = max(self.coarsest_eps, eps)
                 if wider and len(wider) == len(outputs) and wider[position].shape == output.shape:
                     residual = self._residual(wider[position], output, eps, trail)
+                    if any(output is statistic for statistic in narrowed):
+                        residual += output.to(call.args[0].dtype) - output
             self._note(output, residual, trail, is_rounded=is_rounded or rounds)
             if ops.is_blank(call) and (shadow := self._find(output)):
                 shadow.is_blank = _is_whole(output)
