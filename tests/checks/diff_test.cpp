@@ -79,7 +79,8 @@ TEST_F(Diff, RoundingIsExcusedOnlyByTheReferencesNoiseRuns) {
   Trace jittered = script();
   scale_steps(jittered, 1.001F);
   write(reference.folder(0, 1), jittered);
-  EXPECT_EQ(diff({}, reference, near).summary, "within tolerance in 4 steps; an error of 0.41% would have shown");
+  EXPECT_EQ(diff({}, reference, near).summary,
+            "within tolerance in 4 steps; an error of 0.41% would have shown");
   const Report far = diff({}, reference, stored({off(2, 1.01F)}));
   EXPECT_EQ(gist(far), "wrong_update in 2 at w (state)");
   EXPECT_EQ(messages(far.notes), "");
