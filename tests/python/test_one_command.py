@@ -60,6 +60,34 @@ def test_a_module_is_held_against_its_other_arguments(run):
     assert (report["verdict"], report["coverage"]["steps"]) == ("pass", 2)
 
 
+UNSEEDED = """
+import random, numpy as np, torch
+def draw():
+    own = torch.Generator().manual_seed(torch.seed())
+    numbers = [np.random.default_rng().random(), random.Random().random()]
+    return torch.tensor([*numbers, torch.rand((), generator=own).item()])
+class Draws(torch.utils.data.Dataset):
+    def __len__(self): return 4
+    def __getitem__(self, index): return draw()
+model = torch.nn.Linear(3, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+seen = set()
+for x in torch.utils.data.DataLoader(Draws(), num_workers=2, multiprocessing_context="fork"):
+    both = torch.cat([x, draw()[None]])
+    assert seen.isdisjoint(numbers := both.flatten().tolist())
+    seen.update(numbers)
+    optimizer.zero_grad()
+    model(both).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_generators_without_a_seed_draw_alike_in_all_runs_and_apart_in_all_workers(run):
+    Path("unseeded.py").write_text(UNSEEDED)
+    report = run("--config", "quick.yaml", "unseeded.py")
+    assert (report["verdict"], report["coverage"]["steps"]) == ("pass", 4)
+
+
 def test_weights_lost_to_the_wrapper_are_found(run):
     [finding] = run("--steps", "1", "tools/train.py", "--mistake", "wrapper")["findings"]
     assert finding["cause"] == "start_state"

@@ -27,6 +27,7 @@ os.register_at_fork(before=_count_fork, after_in_child=lambda: _lineage.append(0
 @contextmanager
 def without_entropy(run: OpenRun, seed: int) -> Iterator[None]:
     """Each such generator still gets a seed of its own, also in other ranks and data workers."""
+    _lineage[:] = [0]  # The forks that led to this run are no part of the script.
     asked: Counter[str] = Counter()
     seed_python = random.Random.seed
 
