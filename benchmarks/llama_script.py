@@ -10,6 +10,7 @@ from architectures import ARCHITECTURES, SIZES, batch_for
 parser = argparse.ArgumentParser()
 parser.add_argument("size", choices=SIZES)
 parser.add_argument("--compile", action="store_true")
+parser.add_argument("--log", action="store_true", help="a change that alters no tensor")
 parser.add_argument("--keep-gradients", action="store_true", help="a mistake")
 options = parser.parse_args()
 
@@ -21,7 +22,10 @@ for _ in range(4):
     tokens, labels = (part.to(device) for part in batch_for("Llama", SIZES[options.size]))
     with torch.autocast(device, torch.bfloat16):
         logits = forward(tokens)
-    F.cross_entropy(logits.float().flatten(0, 1), labels.flatten()).backward()
+    loss = F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+    loss.backward()
+    if options.log:
+        print(loss.item())
     optimizer.step()
     if not options.keep_gradients:
         optimizer.zero_grad()

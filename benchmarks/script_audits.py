@@ -37,7 +37,7 @@ def main() -> None:
     size = parser.parse_args().size
     against = ["--reference", size]
     rows = {
-        "passing bit for bit": (against, [], 0),
+        "passing bit for bit": (against, ["--log"], 0),
         "failing, with its cause": (against, ["--keep-gradients"], 1),
         "compiled, from an empty cache": ([], ["--compile"], 0),
         "compiled, from a warm one": ([], ["--compile"], 0),
