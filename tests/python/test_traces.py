@@ -1,13 +1,16 @@
 """`gradaudit record`, `gradaudit diff`, and the files between them."""
 
 import json
+import os
 import random
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import time
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -193,6 +196,30 @@ def test_a_killed_recording_opens(seed, plain, tmp_path, diff):
     assert diff(plain, path, "steps: {to: 6}")["verdict"] == (
         "pass" if len(trace.steps) >= 6 else "inconclusive"
     )
+
+
+def test_a_command_killed_while_its_server_starts_leaves_nothing_running(tmp_path):
+    path = tmp_path / "killed"
+    with subprocess.Popen([*RECORD, path, PLAIN]) as process:
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+        server = None
+        while server is None:
+            assert process.poll() is None
+            for child in children.read_text().split():
+                with suppress(OSError):
+                    if b"scripts.child" in Path(f"/proc/{child}/cmdline").read_bytes():
+                        server = int(child)
+        os.kill(server, signal.SIGSTOP)
+        while not path.exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        time.sleep(1)  # The request for the run is on its way.
+        process.kill()
+    with suppress(ProcessLookupError):
+        os.kill(server, signal.SIGCONT)
+    while is_running(server):
+        time.sleep(0.01)
+    assert not list(path.glob("rank0/run/step*"))
 
 
 def test_a_full_disk_leaves_the_finished_steps(tmp_path):

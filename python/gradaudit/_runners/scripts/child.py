@@ -1,4 +1,4 @@
-"""The server's own side: `python -m gradaudit._runners.scripts.child DESCRIPTOR`."""
+"""The server's own side: `python -m gradaudit._runners.scripts.child DESCRIPTOR PARENT`."""
 
 import atexit
 import ctypes
@@ -25,10 +25,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_EXIT = 10
 
 
-def serve(channel: socket.socket) -> None:
+def serve(channel: socket.socket, parent: int) -> None:
     """It also returns in each fork, whose interpreter then ends."""
     atexit.register(_exit_at_once)  # The first to be registered is the last to run.
-    _die_with_parent()
+    _die_with(parent)
+    server = os.getpid()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # A process that has started CUDA cannot fork, and asking for a GPU would start it.
     with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
@@ -49,7 +50,7 @@ def serve(channel: socket.socket) -> None:
             channel.sendall(b"%d\n" % status)
         else:
             return
-    _die_with_parent()
+    _die_with(server)
     _run(job, folder)
     if job.is_shown:
         atexit.unregister(_exit_at_once)  # The files that it has left open must be written.
@@ -61,8 +62,10 @@ def _exit_at_once() -> None:
     os._exit(0)
 
 
-def _die_with_parent() -> None:
+def _die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # No signal comes for a death that is past.
+        os._exit(1)
 
 
 def _end_descendants() -> None:
@@ -114,4 +117,4 @@ def _run(job: "Job", folder: Path) -> None:
 
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
-        serve(socket.socket(fileno=int(sys.argv[1])))
+        serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))

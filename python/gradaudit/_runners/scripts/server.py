@@ -37,8 +37,9 @@ class Server:
         self._socket, theirs = socket.socketpair()
         self._replies: BinaryIO = self._socket.makefile("rb")
         with theirs:
+            arguments = str(theirs.fileno()), str(os.getpid())
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "gradaudit._runners.scripts.child", str(theirs.fileno())],
+                [sys.executable, "-m", "gradaudit._runners.scripts.child", *arguments],
                 cwd=folder,
                 env=environment,
                 pass_fds=[theirs.fileno()],
