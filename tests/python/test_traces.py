@@ -166,6 +166,10 @@ def test_runs_that_end_differently_are_no_pass(plain, tmp_path, diff):
         assert diff(plain, other)["verdict"] == diff(other, plain)["verdict"] == "inconclusive"
 
 
+def children_of(process):
+    return Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+
+
 def is_running(process):
     try:
         return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0] != "Z"
@@ -186,7 +190,7 @@ def test_a_killed_recording_opens(seed, plain, tmp_path, diff):
         end = time.monotonic() + draw.uniform(0, 1)
         while time.monotonic() < end:  # Each read finds what a kill at that moment leaves.
             assert not load_trace(path).complete
-        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        children = children_of(process)
         process.kill()
     while any(map(is_running, children)):
         time.sleep(0.01)
@@ -201,11 +205,10 @@ def test_a_killed_recording_opens(seed, plain, tmp_path, diff):
 def test_a_command_killed_while_its_server_starts_leaves_nothing_running(tmp_path):
     path = tmp_path / "killed"
     with subprocess.Popen([*RECORD, path, PLAIN]) as process:
-        children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
         server = None
         while server is None:
             assert process.poll() is None
-            for child in children.read_text().split():
+            for child in children_of(process):
                 with suppress(OSError):
                     if b"scripts.child" in Path(f"/proc/{child}/cmdline").read_bytes():
                         server = int(child)
