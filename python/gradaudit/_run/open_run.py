@@ -142,6 +142,8 @@ class OpenRun(GraphListener):
         wait_for_gpus()
         self.update_notes.take()
         self._tracer.begin_step(step if self.steps.is_compared else None)
+        if step == 0 < self._config.first_step:
+            self.watcher.copies(self.watcher.parameters())
         if step == self._config.first_step:
             self.watcher.observe_state(wait_for_gpus, with_grads=False)
             self._tracer.end_start()

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
+from types import FrameType
 
 import torch
 
@@ -41,6 +42,10 @@ def user_line(frames: Iterable[tuple[str, int]]) -> core.Source | None:
     if best is None or _owner(best[0]) is _Owner.MACHINERY:
         return None
     return core.Source(shown(best[0]), best[1], encodable(linecache.getline(*best).strip()))
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    return _owner(frame.f_code.co_filename) is _Owner.USER
 
 
 def is_users(folder: str) -> bool:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradaudit._backends.captured import original
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
+from gradaudit._run.watching.copies import Copies
 from gradaudit._run.watching.final_gradients import FinalGradients
 from gradaudit._run.watching.gradients import Gradients
 from gradaudit._run.watching.members import Members
@@ -42,6 +43,7 @@ class Watcher:
         self._leaf_names: Any = WeakIdKeyDictionary()
         self.final_gradients = FinalGradients(sites, self.gradients, self._leaf_names.get)
         self._hooked: Roster | None = None
+        self._copies = Copies()
 
     @property
     def is_empty(self) -> bool:
@@ -118,10 +120,16 @@ class Watcher:
         grads = self._surviving_grads(leaves) if with_grads else []
         state = self._state(leaves)
         require_distinct(state)
+        state += self.copies(leaves)
         self._sites.observe_together({Kind.SURVIVING_GRAD: grads, Kind.STATE: state}, wait)
         if others := self._state_dicts():
             require_distinct(state + others)
             self._sites.observe_together({Kind.STATE: others})
+
+    def copies(self, leaves: Named) -> Named:
+        """Of the weights, in the loop's variables. The first call must come before any update."""
+        found = self._copies.find(leaves, self.storages)
+        return [(name, copy) for name, copy in dict(found).items() if name not in self.names]
 
     def storages(self) -> set[int]:
         """Of the tensors that `observe_state` reads as they are."""
