@@ -12,6 +12,7 @@ parser.add_argument("size", choices=SIZES)
 parser.add_argument("--compile", action="store_true")
 parser.add_argument("--log", action="store_true", help="a change that alters no tensor")
 parser.add_argument("--keep-gradients", action="store_true", help="a mistake")
+parser.add_argument("--sum", action="store_true", help="another mistake")
 options = parser.parse_args()
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -22,7 +23,8 @@ for _ in range(4):
     tokens, labels = (part.to(device) for part in batch_for("Llama", SIZES[options.size]))
     with torch.autocast(device, torch.bfloat16):
         logits = forward(tokens)
-    loss = F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+    reduction = "sum" if options.sum else "mean"
+    loss = F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction=reduction)
     loss.backward()
     if options.log:
         print(loss.item())

@@ -39,6 +39,7 @@ def main() -> None:
     rows = {
         "passing bit for bit": (against, ["--log"], 0),
         "failing, with its cause": (against, ["--keep-gradients"], 1),
+        "failing in a backward, which is judged locally": (against, ["--sum"], 1),
         "compiled, from an empty cache": ([], ["--compile"], 0),
         "compiled, from a warm one": ([], ["--compile"], 0),
     }

@@ -80,6 +80,7 @@ std::optional<Root> Audit::first_difference() {
   const std::optional<Root> root = first_root(baseline());
   // Tapes of runs that were each fed other data would show any fault by chance.
   if (root && (may_be_data(*root, *baseline_) || !explainer().is_certain(*root))) {
+    if (!may_be_rounding(config, *baseline_)) explainer().expect(*root);
     allow_for_rounding(config, runs, *baseline_);
   }
   return first_difference_ = first_root(*baseline_);
@@ -101,8 +102,8 @@ Report conclude(Audit& audit) {
   return decide(audit.config, std::move(audit.casebook), std::move(made));
 }
 
-Report audit(const Config& config, Runner runner, Loops loops) {
-  Audit open(config, std::move(runner), loops);
+Report audit(const Config& config, Runner runner, Loops loops, Herald herald) {
+  Audit open(config, std::move(runner), loops, std::move(herald));
   run_checks(open);
   return conclude(open);
 }

@@ -13,8 +13,8 @@ namespace gradaudit {
 class Audit {
  public:
   // It borrows the config.
-  Audit(const Config& settings, Runner runner, Loops known)
-      : config(settings), loops(known), runs(std::move(runner)) {}
+  Audit(const Config& settings, Runner runner, Loops known, Herald herald = nullptr)
+      : config(settings), loops(known), runs(std::move(runner), std::move(herald)) {}
   Audit(const Audit&) = delete;
   Audit& operator=(const Audit&) = delete;
   ~Audit() = default;
@@ -49,6 +49,6 @@ void run_checks(Audit& audit);
 Report conclude(Audit& audit);
 
 // Both of the above.
-Report audit(const Config& config, Runner runner, Loops loops = {});
+Report audit(const Config& config, Runner runner, Loops loops = {}, Herald herald = nullptr);
 
 }  // namespace gradaudit

@@ -6,7 +6,7 @@
 namespace gradaudit {
 
 Log::Log(LogLimits limits, cpu::ParallelFor parallel_for)
-    : limits_(limits), parallel_for_(std::move(parallel_for)) {}
+    : limits_(limits), parallel_for_(std::move(parallel_for)), shared_(limits.shares_values) {}
 
 Label Log::label(const ProbeCall& call) {
   const Origin& origin = call.origin;
@@ -37,10 +37,13 @@ void Log::append(const ProbeCall& call) {
   if (call.unless != nullptr && *call.unless != 0) return;
   Record record;
   record.fingerprint = cpu::fingerprint(call.view, parallel_for_);
-  if (call.keep_values) {
-    record.values = std::make_shared<std::vector<std::byte>>(cpu::copy_values(call.view));
-  }
   const std::scoped_lock lock(guard_);
+  if (call.keep_values) {
+    const View& view = call.view;
+    record.values = shared_.get(record.fingerprint, view.dtype,
+                                element_count(view.shape) * info(view.dtype).size,
+                                [&view] { return cpu::copy_values(view); });
+  }
   static_cast<Label&>(record) = label(call);
   unread_.emplace_back(Position{.ticket = ++tickets_}, std::move(record));
 }
@@ -114,7 +117,7 @@ Reading Log::take(Cut cut, const StreamOf& stream_of) {
   std::vector<Placed>& placed = cut.placed;
   for (const auto& [device, mark] : cut.marks) {
     const auto stream = stream_of ? std::optional(stream_of(device)) : std::nullopt;
-    const cuda::Entries taken = devices_.at(device)->take(mark, stream);
+    const cuda::Entries taken = devices_.at(device)->take(mark, stream, shared_);
     reading.lost += mark.lost;
     reading.lost_values += taken.lost_values;
     place(taken.entries, placed);

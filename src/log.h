@@ -14,6 +14,7 @@
 #include "src/cpu/fingerprint.h"
 #include "src/cuda/device_log.h"
 #include "src/record.h"
+#include "src/shared_values.h"
 
 namespace gradaudit {
 
@@ -24,6 +25,7 @@ struct LogLimits {
   // for at least `value_replays`.
   std::size_t value_bytes = std::size_t{16} << 20;
   std::size_t value_replays = 1;
+  bool shares_values = false;  // Records with equal fingerprints have one copy of them.
 };
 
 // The graph that an observation is part of.
@@ -124,6 +126,7 @@ class Log {
   std::deque<Cut> cuts_;
   std::unordered_map<std::uint64_t, Pending> pending_;  // By ticket.
   std::map<int, std::unique_ptr<cuda::DeviceLog>> devices_;
+  SharedValues shared_;
 };
 
 }  // namespace gradaudit

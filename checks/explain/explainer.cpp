@@ -55,31 +55,59 @@ void add_probe_effect(const Root& root, const Baseline& baseline, Finding& findi
   }
 }
 
-}  // namespace
+bool has_use_for_tapes(const Baseline& baseline, const Root& root) {
+  if (baseline.pairing.whole_batch) return false;  // Its ops are other ones by design.
+  // Taped runs are not compiled, so of a compiled loop they show only faults of its own graphs.
+  const Facts& facts = root.side->trace->facts;
+  const bool only_compiled = facts.compilation.graphs > 0 && facts.replays.empty();
+  return !(root.outcome->before_step || only_compiled || baseline.pairing.compiles_same_loop);
+}
 
 // With a step on each side of the fault where there is no earlier one, to see what changes.
+RunPlan tape_plan(const Baseline& baseline, Role role, int step) {
+  RunPlan plan =
+      baseline.plan(role, role == Role::Reference ? "eager's ops" : "the candidate's ops");
+  plan.last_step = std::max(step, 1);
+  plan.tape_captures = true;
+  plan.tape_from = std::max(step - 1, 0);
+  plan.stage = Stage::None;
+  return plan;
+}
+
+bool has_use_for_values(const Outcome& fault) {
+  return fault.mismatch == Mismatch::Values || fault.mismatch == Mismatch::Nonfinite;
+}
+
+RunPlan values_plan(const Baseline& baseline, Role role, const Outcome& fault) {
+  const char* whose = role == Role::Reference ? "reference" : "candidate";
+  RunPlan plan =
+      baseline.plan(role, concat(whose, " values of ", printable(describe(fault.site()))));
+  plan.last_step = plan.keep_step = fault.step;
+  plan.keep = {fault.site()};
+  return plan;
+}
+
+}  // namespace
+
 const Tape* Explainer::tape(Role role, int step) {
   const auto [entry, is_new] = taped_.try_emplace({role, step});
-  if (is_new) {
-    RunPlan plan =
-        baseline_.plan(role, role == Role::Reference ? "eager's ops" : "the candidate's ops");
-    plan.last_step = std::max(step, 1);
-    plan.tape_captures = true;
-    plan.tape_from = std::max(step - 1, 0);
-    plan.stage = Stage::None;
-    entry->second = runs_.run(std::move(plan));
-  }
+  if (is_new) entry->second = runs_.run(tape_plan(baseline_, role, step));
   return entry->second ? &entry->second->tape : nullptr;
+}
+
+void Explainer::expect(const Root& root) const {
+  const Outcome& fault = *root.outcome;
+  for (const Role role : {Role::Reference, root.side->role}) {
+    if (has_use_for_values(fault)) runs_.expect(values_plan(baseline_, role, fault));
+    if (has_use_for_tapes(baseline_, root) && !taped_.contains({role, fault.step}))
+      runs_.expect(tape_plan(baseline_, role, fault.step));
+  }
 }
 
 MaybeDiagnosis Explainer::diagnose(const Root& root) {
   const Outcome& fault = *root.outcome;
   const Trace& candidate = *root.side->trace;
-  if (baseline_.pairing.whole_batch) return {};  // Its ops are other ones by design.
-  // Taped runs are not compiled, so of a compiled loop they show only faults of its own graphs.
-  const bool only_compiled =
-      candidate.facts.compilation.graphs > 0 && candidate.facts.replays.empty();
-  if (fault.before_step || only_compiled || baseline_.pairing.compiles_same_loop) return {};
+  if (!has_use_for_tapes(baseline_, root)) return {};
   const Tape* eager = tape(Role::Reference, fault.step);
   const Tape* replayed = tape(root.side->role, fault.step);
   if (eager == nullptr || replayed == nullptr) return {};
@@ -105,24 +133,20 @@ bool Explainer::is_certain(const Root& root) {
 // it.
 bool Explainer::add_values(const Root& root, Finding& finding) {
   const Outcome& fault = *root.outcome;
-  if (fault.mismatch != Mismatch::Values && fault.mismatch != Mismatch::Nonfinite) return false;
+  if (!has_use_for_values(fault)) return false;
   std::vector<TracePtr> reruns;
-  const auto again = [&](Role role, const Record* record, const Trace& original, const char* whose,
+  const auto again = [&](Role role, const Record* record, const Trace& original,
                          std::optional<bool>& repeats) -> const Record* {
-    RunPlan plan =
-        baseline_.plan(role, concat(whose, " values of ", printable(describe(fault.site()))));
-    plan.last_step = plan.keep_step = fault.step;
-    plan.keep = {fault.site()};
-    const TracePtr& rerun = reruns.emplace_back(runs_.run(std::move(plan)));
+    const TracePtr& rerun = reruns.emplace_back(runs_.run(values_plan(baseline_, role, fault)));
     if (!rerun) return nullptr;
     const Record* found = find_occurrence(fault, occurrence(fault, record, original), *rerun);
     repeats = found != nullptr && found->fingerprint.hash == record->fingerprint.hash;
     return found;
   };
-  const Record* expected = again(Role::Reference, fault.reference, *baseline_.reference,
-                                 "reference", finding.reference_repeats);
-  const Record* got = again(root.side->role, fault.candidate, *root.side->trace, "candidate",
-                            finding.candidate_repeats);
+  const Record* expected =
+      again(Role::Reference, fault.reference, *baseline_.reference, finding.reference_repeats);
+  const Record* got =
+      again(root.side->role, fault.candidate, *root.side->trace, finding.candidate_repeats);
   if (finding.reference_repeats == false) {
     finding.details.push_back({"rerun", "the reference gave other values when it ran again"});
   }
@@ -145,6 +169,7 @@ bool Explainer::add_values(const Root& root, Finding& finding) {
 Finding Explainer::explain(const Root& root) {
   const Outcome& fault = *root.outcome;
   const Facts& facts = root.side->trace->facts;
+  expect(root);
   Finding finding = describe_divergence(fault, root.side->comparison, !facts.replays.empty());
   const bool wavers = add_values(root, finding);
   if (fault.local != nullptr && fault.local->excess > 1) add_pattern(*fault.local, finding);

@@ -18,6 +18,9 @@ class Explainer {
 
   Finding explain(const Root& root);
 
+  // Announces the runs that `explain` will ask for.
+  void expect(const Root& root) const;
+
   // The ops of a step and the one before; null if the runner cannot tape them.
   const Tape* tape(Role role, int step);
 

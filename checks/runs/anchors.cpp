@@ -12,9 +12,24 @@ std::uint64_t bytes_of(const Record& record) {
   return element_count(record.shape) * info(record.dtype).size;
 }
 
+// Equal tensors are kept once, but on a GPU each has a copy until its step ends, so a repeat is not
+// free. Zeros may be equal in one run alone.
+class Tally {
+ public:
+  std::uint64_t add(const Record& record) {
+    const Fingerprint& seen = record.fingerprint;
+    const bool is_new = hashes_.insert(seen.hash).second;
+    return is_new || seen.is_zero() ? bytes_of(record) : bytes_of(record) / 4;
+  }
+
+ private:
+  std::set<std::uint64_t> hashes_;
+};
+
 std::uint64_t bytes_of(const std::vector<Record>& records) {
+  Tally tally;
   std::uint64_t bytes = 0;
-  for (const Record& record : records) bytes += bytes_of(record);
+  for (const Record& record : records) bytes += tally.add(record);
   return bytes;
 }
 
@@ -26,6 +41,7 @@ std::string module_of(const Site& site) {
 struct Part {
   std::set<Site> sites;
   std::uint64_t bytes = 0;
+  Tally tally;
 };
 
 // In the order in which the step first meets each module.
@@ -37,7 +53,7 @@ std::vector<Part> modules_of(const Trace& trace) {
       const auto [place, is_new] = places.try_emplace(module_of(record.site), parts.size());
       Part& part = is_new ? parts.emplace_back() : parts[place->second];
       part.sites.insert(record.site);
-      part.bytes += bytes_of(record);
+      part.bytes += part.tally.add(record);
     }
   }
   return parts;

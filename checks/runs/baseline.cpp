@@ -72,19 +72,30 @@ std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs, c
                               concat(purpose, extras.keep.empty() ? "" : ", keeping values",
                                      extras.writes.empty() ? "" : ", with unwatched tensors"));
   };
+  constexpr const char* kProbed = "candidate";
+  constexpr const char* kBare = "candidate without probes";
+  if (!extras.anchors) {
+    runs.expect(plan(Role::Candidate, kProbed));
+    if (bare == nullptr) runs.expect(plan(Role::Bare, kBare));
+  }
   baseline.reference = runs.run(plan(Role::Reference, "reference"));
   if (!baseline.reference || (extras.anchors && baseline.reference->facts.failure))
     return std::nullopt;
   const std::vector<Anchoring> windows = extras.anchors
                                              ? plan_windows(*baseline.reference, loops.anchor_bytes)
                                              : std::vector<Anchoring>();
+  const auto anchored = [&](Role role, const std::string& purpose) {
+    return windows.empty() ? plan(role, purpose)
+                           : with_anchors(plan(role, purpose), role, windows[0]);
+  };
   const auto run = [&](Side& side, const std::string& purpose) {
-    RunPlan made = plan(side.role, purpose);
-    if (!windows.empty()) made = with_anchors(std::move(made), side.role, windows[0]);
+    RunPlan made = anchored(side.role, purpose);
     side.kept = made.anchoring;
     return runs.run(std::move(made));
   };
-  baseline.probed.trace = run(baseline.probed, "candidate");
+  if (bare == nullptr) runs.expect(anchored(Role::Bare, kBare));
+  if (extras.anchors) runs.expect(rerun_plan(baseline));
+  baseline.probed.trace = run(baseline.probed, kProbed);
   if (!baseline.probed.trace || (extras.anchors && baseline.probed.trace->facts.failure))
     return std::nullopt;
   const Trace& candidate = *baseline.probed.trace;
@@ -98,8 +109,7 @@ std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs, c
   baseline.other_data = other_data(baseline);
   if (baseline.other_data) return baseline;
   if (bare != nullptr) baseline.bare.kept = bare->kept;
-  if (TracePtr trace =
-          bare != nullptr ? bare->trace : run(baseline.bare, "candidate without probes")) {
+  if (TracePtr trace = bare != nullptr ? bare->trace : run(baseline.bare, kBare)) {
     baseline.bare.trace = std::move(trace);
     baseline.has_bare = true;
   }
@@ -164,7 +174,10 @@ Baseline run_baseline(const Config& config, Loops loops, Runs& runs) {
   Extras extras{.anchors = expects_rounding(config, loops)};
   std::optional<Baseline> first = run_all(config, loops, runs, extras);
   // Anchors take memory and disk, so only a run without them may blame the loop for a failure.
-  if (!first && std::exchange(extras.anchors, false)) first = run_all(config, loops, runs, extras);
+  if (!first && std::exchange(extras.anchors, false)) {
+    loops.anchor_bytes /= 4;  // For the next attempt at them.
+    first = run_all(config, loops, runs, extras);
+  }
   if (!first) throw std::logic_error("a runner must make the reference and the candidate");
   Baseline baseline = std::move(*first);
   const TracePtr untouched = baseline.reference;  // No candidate had run before it.

@@ -12,6 +12,7 @@ namespace gradaudit {
 namespace {
 
 using Ruling = LocalJudgement::Ruling;
+using Yardstick = Local::Yardstick;
 
 bool has_run(const TracePtr& trace) {
   return trace && !trace->facts.failure;
@@ -47,18 +48,20 @@ class Follower {
 
   // Doubts from `end` on are left as they are.
   void judge(int end) {
-    if (!follow(Local::Yardstick::Eager, anchoring_.last_step, "eager")) return;
+    if (!follow(Yardstick::Eager, anchoring_.last_step)) return;
     const Facts& facts = side_.trace->facts;
     const bool is_other_code = !baseline_.pairing.compiles_same_loop || facts.asked_role;
-    if (const auto step = last_in_doubt(end); step && is_other_code && facts.replays.empty()) {
-      follow(Local::Yardstick::Own, *step, "the candidate's own rounding");
+    if (const auto step = last_in_doubt(end)) {
+      for (const int dither : {1, 2}) runs_.expect(plan_of(Yardstick::Dithered, *step, dither));
+      if (is_other_code && facts.replays.empty()) follow(Yardstick::Own, *step);
     }
-    for (dither_ = 1; dither_ <= kDitheredRuns; ++dither_) {
+    for (int dither = 1; dither <= kDitheredRuns; ++dither) {
       const std::optional<int> step = last_in_doubt(end);
-      if (!step || !follow(Local::Yardstick::Dithered, *step, concat("dithered run ", dither_)))
-        return;
+      if (!step || !follow(Yardstick::Dithered, *step, dither)) return;
     }
   }
+
+  void expect() const { runs_.expect(plan_of(Yardstick::Eager, anchoring_.last_step, 0)); }
 
  private:
   // Nothing after a wrong tensor's step will be asked for, unless the config allows that fault.
@@ -73,17 +76,23 @@ class Follower {
     return step;
   }
 
-  bool follow(Local::Yardstick yardstick, int last_step, const std::string& purpose) {
-    const bool is_own = yardstick == Local::Yardstick::Own;
+  [[nodiscard]] RunPlan plan_of(Yardstick yardstick, int last_step, int dither) const {
+    const bool is_own = yardstick == Yardstick::Own;
+    std::string purpose = is_own ? "the candidate's own rounding" : "eager";
+    if (dither > 0) purpose = concat("dithered run ", dither);
     RunPlan plan = baseline_.plan(
         is_own ? Role::Candidate : Role::Reference,
         concat(purpose, ", from the anchors", side_.role == Role::Bare ? " without probes" : ""));
     plan.last_step = last_step;
     plan.stage = Stage::None;
     plan.following = Following{
-        anchoring_.set, dither_,
+        anchoring_.set, dither,
         uneven_sites(is_own ? *baseline_.probed.trace : *baseline_.reference, *side_.trace)};
-    const TracePtr trace = runs_.run(std::move(plan));
+    return plan;
+  }
+
+  bool follow(Yardstick yardstick, int last_step, int dither = 0) {
+    const TracePtr trace = runs_.run(plan_of(yardstick, last_step, dither));
     if (!trace) return false;
     note_failure(*trace, side_);
     side_.local.add(*side_.trace, trace->measurements, yardstick,
@@ -96,7 +105,6 @@ class Follower {
   const Baseline& baseline_;
   Side& side_;
   const Anchoring& anchoring_;
-  int dither_ = 0;
 };
 
 int first_wrong_step(const Side& side) {
@@ -117,6 +125,8 @@ bool run_with_anchors(Runs& runs, Baseline& baseline) {
   };
   const RunPlan plan =
       windows.empty() ? RunPlan() : keeping(Role::Candidate, "candidate, with anchors");
+  constexpr const char* kBare = "candidate without probes, with anchors";
+  if (baseline.has_bare && !windows.empty()) runs.expect(keeping(Role::Bare, kBare));
   TracePtr probed = windows.empty() ? nullptr : runs.run(plan);
   if (!has_run(probed)) {
     if (const TracePtr& last = probed ? probed : reference) note_failure(*last, baseline.probed);
@@ -128,12 +138,23 @@ bool run_with_anchors(Runs& runs, Baseline& baseline) {
   baseline.probed.kept = plan.anchoring;
   baseline.noise = {};
   if (!baseline.has_bare) return true;
-  const RunPlan unprobed = keeping(Role::Bare, "candidate without probes, with anchors");
+  const RunPlan unprobed = keeping(Role::Bare, kBare);
   if (TracePtr bare = runs.run(unprobed); has_run(bare)) {
     baseline.replaced.push_back(std::exchange(baseline.bare.trace, std::move(bare)));
     baseline.bare.kept = unprobed.anchoring;
   }
   return true;
+}
+
+// Then all that anchors have room for is equal bit for bit.
+bool differs_too_late(const Baseline& baseline) {
+  const std::vector<Anchoring> windows =
+      plan_windows(*baseline.reference, baseline.loops.anchor_bytes);
+  const auto is_alike = [&](const Outcome& outcome) {
+    return outcome.bitwise || outcome.step > windows[0].last_step;
+  };
+  return !windows.empty() && std::ranges::all_of(baseline.probed.comparison.outcomes, is_alike) &&
+         std::ranges::all_of(baseline.bare.comparison.outcomes, is_alike);
 }
 
 // Then a module outside a window computes with the candidate's state too.
@@ -169,12 +190,20 @@ void judge_side(const Config& config, Runs& runs, const Baseline& baseline, Side
 
 }  // namespace
 
-void judge_locally(const Config& config, Runs& runs, Baseline& baseline) {
-  if (baseline.loops.anchor_bytes == 0 || baseline.pairing.whole_batch) return;
-  if (!baseline.probed.kept) {
-    if (baseline.unprobed_facts().failure || !run_with_anchors(runs, baseline)) return;
-    baseline.compare(config);
+bool keep_anchors(const Config& config, Runs& runs, Baseline& baseline) {
+  if (baseline.loops.anchor_bytes == 0 || baseline.pairing.whole_batch) return false;
+  if (baseline.probed.kept) return true;
+  if (baseline.unprobed_facts().failure || differs_too_late(baseline) ||
+      !run_with_anchors(runs, baseline)) {
+    return false;
   }
+  baseline.compare(config);
+  return true;
+}
+
+void judge_locally(const Config& config, Runs& runs, Baseline& baseline) {
+  if (Side& bare = baseline.bare; bare.kept && !bare.kept->sites)
+    Follower(config, runs, baseline, bare, *bare.kept).expect();
   judge_side(config, runs, baseline, baseline.probed, std::numeric_limits<int>::max());
   judge_side(config, runs, baseline, baseline.bare, first_wrong_step(baseline.probed));
   baseline.compare(config);

@@ -5,8 +5,12 @@
 
 namespace gradaudit {
 
-// Gives both sides their local judgements, and compares them again. It may first replace the
-// baseline's runs with ones that keep anchors. Where a run fails, noise runs are left to judge.
+// Returns whether there are anchors to judge by. It may replace the baseline's runs with ones that
+// keep them.
+bool keep_anchors(const Config& config, Runs& runs, Baseline& baseline);
+
+// Gives both sides their local judgements, and compares them again. Where a run fails, noise runs
+// are left to judge.
 void judge_locally(const Config& config, Runs& runs, Baseline& baseline);
 
 // Another run of the candidate, up to the root's step, and compared as the root was. It has no

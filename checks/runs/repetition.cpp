@@ -77,9 +77,13 @@ bool has_other_data(const Config& config, const Trace& reference, const Trace& j
       [&](const Outcome& outcome) { return is_more_than_jitter(outcome, reference); });
 }
 
+RunPlan rerun_plan(const Baseline& baseline) {
+  return baseline.plan(Role::Reference, "reference, again");
+}
+
 void rerun_reference(const Config& config, Runs& runs, Baseline& baseline, bool for_data) {
   for (int done = 0; done < (for_data ? kRerunsForData : 1) && !baseline.unrepeated; ++done) {
-    const TracePtr rerun = runs.run(baseline.plan(Role::Reference, "reference, again"));
+    const TracePtr rerun = runs.run(rerun_plan(baseline));
     if (!rerun) return;
     baseline.unrepeated = find_unrepeated(config, *baseline.reference, *rerun);
     if (!baseline.rerun) baseline.rerun = rerun;
@@ -94,7 +98,7 @@ std::optional<Unrepeated> find_lasting_change(const Config& config, Runs& runs,
   if (first == nullptr) return std::nullopt;
   const double eps = coarsest_eps(*baseline.reference->find_step(first->step));
   if (first->error <= std::max(1e-4, kShareOfEps * eps)) return std::nullopt;
-  const TracePtr third = runs.run(baseline.plan(Role::Reference, "reference, again"));
+  const TracePtr third = runs.run(rerun_plan(baseline));
   if (!third || !compare(config, *baseline.rerun, *third).bitwise()) return std::nullopt;
   return place_of(*first);
 }

@@ -24,6 +24,8 @@ bool may_be_data(const Root& root, const Baseline& baseline);
 // Whether any data in a noise run is other than the reference's.
 bool has_other_data(const Config& config, const Trace& reference, const Trace& jittered);
 
+RunPlan rerun_plan(const Baseline& baseline);
+
 // Runs the reference again as it is. For data it does so several times, since that may be drawn
 // otherwise only now and then, as when one batch in ten is flipped.
 void rerun_reference(const Config& config, Runs& runs, Baseline& baseline, bool for_data);

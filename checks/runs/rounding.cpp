@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
+#include <span>
 
 #include "checks/runs/following.h"
 #include "checks/runs/repetition.h"
@@ -28,6 +29,17 @@ bool starts_apart(const Config& config, const Baseline& baseline) {
          (fault->mismatch != Mismatch::Values || fault->error > info(DType::BFloat16).eps);
 }
 
+// One addition of equal terms has no other way to round by that much.
+bool is_other_sum(const Root& root) {
+  constexpr double kLeastError = 0.1;
+  const Outcome& fault = *root.outcome;
+  const std::span before(root.side->comparison.outcomes.data(), &fault);
+  return fault.site().kind == Kind::AccumulatedGrad && fault.mismatch == Mismatch::Values &&
+         fault.error > kLeastError && !before.empty() &&
+         before.back().site() == Site{fault.site().name, Kind::ParamGrad} &&
+         std::ranges::all_of(before, &Outcome::bitwise);
+}
+
 class Rounding {
  public:
   Rounding(const Config& config, Runs& runs, Baseline& baseline, bool has_checked_data, bool drifts)
@@ -50,6 +62,9 @@ class Rounding {
       const bool whole = reaches.empty() || covering < std::ssize(reaches);
       const int first = 2 * static_cast<int>(reaches.size());
       const std::optional<int> last_step = whole ? std::nullopt : std::optional(needed);
+      // Where one pair was not enough, all will likely be needed.
+      const int ahead = reaches.empty() ? 2 : 2 * (kNoisePairs - static_cast<int>(covering));
+      for (int more = 1; more < ahead; ++more) runs_.expect(plan_of(first + more, last_step));
       if (!add_run(first, last_step)) break;
       const bool has_pair = add_run(first + 1, last_step);
       reaches.push_back(last_step.value_or(std::numeric_limits<int>::max()));
@@ -57,6 +72,10 @@ class Rounding {
       if (!has_pair) break;
     }
     if (!baseline_.unrepeated) baseline_.unrepeated = drift_;
+  }
+
+  void expect_first_pair() const {
+    for (const int number : {0, 1}) runs_.expect(plan_of(number, std::nullopt));
   }
 
  private:
@@ -69,12 +88,16 @@ class Rounding {
     return baseline_.unrepeated ? std::nullopt : step;
   }
 
-  bool add_run(int number, std::optional<int> last_step) {
+  [[nodiscard]] RunPlan plan_of(int number, std::optional<int> last_step) const {
     RunPlan plan = baseline_.plan(Role::Reference, concat("noise run ", number + 1));
     plan.last_step = last_step;
     plan.jitter = Jitter{number, config_.seed, first_noisy_step_, baseline_.pairing.narrower_eps};
     plan.stage = Stage::None;
-    const TracePtr jittered = runs_.run(std::move(plan));
+    return plan;
+  }
+
+  bool add_run(int number, std::optional<int> last_step) {
+    const TracePtr jittered = runs_.run(plan_of(number, last_step));
     if (!jittered) {
       if (number == 0) baseline_.noise_failure = "the reference has no noise runs";
       return false;
@@ -132,6 +155,7 @@ bool may_be_rounding(const Config& config, const Baseline& baseline) {
       fault.mismatch == Mismatch::Device || fault.mismatch == Mismatch::RequiresGrad) {
     return false;
   }
+  if (is_other_sum(*root)) return false;
   // Nothing has rounded otherwise that could have changed the data.
   if (is_other_data(fault, *baseline.reference) &&
       root->side->trace->facts.compilation.graphs == 0 &&
@@ -156,7 +180,12 @@ void allow_for_rounding(const Config& config, Runs& runs, Baseline& baseline) {
     return;
   }
   if (baseline.unrepeated) return;
-  if (!starts_apart(config, baseline)) judge_locally(config, runs, baseline);
+  if (!starts_apart(config, baseline) && keep_anchors(config, runs, baseline)) {
+    const std::optional<Anchoring>& kept = baseline.probed.kept;
+    if (kept && kept->last_step < baseline.reference->steps.back().index)
+      Rounding(config, runs, baseline, for_data, false).expect_first_pair();
+    judge_locally(config, runs, baseline);
+  }
   Rounding(config, runs, baseline, for_data, false).measure();
 }
 

@@ -8,18 +8,30 @@ constexpr int kMostAttempts = 3;
 }  // namespace
 
 TracePtr Runs::run(RunPlan plan) {
-  plan.shares_batches = shares_batches_;
   TracePtr trace;
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     if (trace) grow_for(*trace);
-    plan.limits = limits_;
-    if (plan.anchoring) plan.limits.value_bytes = 0;  // Thousands of probes would each take that.
+    complete(plan);
     std::optional<Trace> answer = runner_(plan);
     if (!answer) break;
     trace = std::make_shared<const Trace>(std::move(*answer));
     if (trace->lost == 0 && trace->lost_values == 0) break;
   }
   return trace;
+}
+
+void Runs::expect(RunPlan plan) const {
+  complete(plan);
+  if (herald_) herald_(plan);
+}
+
+void Runs::complete(RunPlan& plan) const {
+  plan.shares_batches = shares_batches_;
+  plan.limits = limits_;
+  if (plan.anchoring) {
+    plan.limits.value_bytes = 0;  // Thousands of probes would each take that.
+    plan.limits.shares_values = true;
+  }
 }
 
 void Runs::grow_for(const Trace& overflowed) {

@@ -193,16 +193,19 @@ void bind_audit(py::module_& module) {
 
   module.def(
       "audit",
-      [](const Config& config, const py::function& run, bool has_other_reference, bool is_script,
-         std::uint64_t anchor_bytes) {
+      [](const Config& config, const py::function& run, const py::function& expect,
+         bool has_other_reference, bool is_script, std::uint64_t anchor_bytes) {
         const auto runner = [&run](const RunPlan& plan) {
           const py::object trace = run(py::cast(plan, py::return_value_policy::copy));
           return std::move(trace.cast<Trace&>());
         };
-        return audit(config, runner, {has_other_reference, is_script, anchor_bytes});
+        const auto herald = [&expect](const RunPlan& plan) {
+          expect(py::cast(plan, py::return_value_policy::copy));
+        };
+        return audit(config, runner, {has_other_reference, is_script, anchor_bytes}, herald);
       },
-      py::arg("config"), py::arg("run"), py::arg("has_other_reference"), py::arg("is_script"),
-      py::arg("anchor_bytes"));
+      py::arg("config"), py::arg("run"), py::arg("expect"), py::arg("has_other_reference"),
+      py::arg("is_script"), py::arg("anchor_bytes"));
 }
 
 }  // namespace gradaudit

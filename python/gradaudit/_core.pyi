@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType
-from typing import ClassVar, overload
+from typing import BinaryIO, ClassVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -249,6 +249,7 @@ class Record:
     invocation: int
     fingerprint: Fingerprint
     def tensor(self) -> Tensor | None: ...
+    def write_values(self, file: BinaryIO, /) -> None: ...
 
 class Step:
     index: int
@@ -409,6 +410,7 @@ def rounding_eps(call: Call, output: Tensor, /) -> float: ...
 def audit(
     config: Config,
     run: Callable[[RunPlan], Trace],
+    expect: Callable[[RunPlan], None],
     has_other_reference: bool,
     is_script: bool,
     anchor_bytes: int,

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "src/fingerprint.h"
+#include "src/shared_values.h"
 #include "src/site.h"
 #include "src/view.h"
 
@@ -50,7 +51,7 @@ struct Entry {
   std::uint64_t launch = 0;  // For a captured probe, its graph's replay, from 1.
   bool skipped = false;
   Fingerprint fingerprint;
-  std::shared_ptr<const std::vector<std::byte>> values;
+  Values values;
 };
 
 struct Entries {
@@ -78,7 +79,7 @@ class DeviceLog {
 
   // The entries from the last mark that was taken up to this one. Without a stream to copy on, it
   // uses one of its own, and waits for no other work.
-  virtual Entries take(const Mark& mark, std::optional<Stream> stream) = 0;
+  virtual Entries take(const Mark& mark, std::optional<Stream> stream, SharedValues& shared) = 0;
 };
 
 std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity);

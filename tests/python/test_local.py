@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import gradaudit
 from architectures import ARCHITECTURES, RmsNorm, Size, batch_for
 from gradaudit._audit.audit import run_audit
+from gradaudit._native import core
 from gradaudit._run import anchors
 from loops import assert_inconclusive, where
 from planting import Fault, plant
@@ -254,7 +255,7 @@ def test_a_full_disk_leaves_the_judging_to_noise(monkeypatch):
     def refuse(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(torch, "save", refuse)
+    monkeypatch.setattr(core.Record, "write_values", refuse)
     report = audit(training())
     assert_inconclusive(report, "could pass")
     assert "No space left on device" in str(report)

@@ -166,13 +166,19 @@ def _audit(
     def audit_with(runner: Callable[[core.RunPlan], core.Trace]) -> core.Report:
         is_script = isinstance(loops.train, Script)
         result = core.audit(
-            setup.config, runner, loops.reference != loops.train, is_script, anchors.MOST_BYTES
+            setup.config,
+            runner,
+            runners.expect,
+            loops.reference != loops.train,
+            is_script,
+            anchors.MOST_BYTES,
         )
         name_subject(result, setup.config, loops)
         return result
 
     if exchange is None:
-        report = Report(audit_with(run))
+        with runners.overlapping(setup):
+            report = Report(audit_with(run))
     else:
         report = audit_together(setup.config, exchange, run, audit_with)
     if dump:

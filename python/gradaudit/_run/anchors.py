@@ -1,5 +1,7 @@
 """Keeps a candidate's tensors in temporary files, for the runs that go on from them."""
 
+import json
+import math
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,9 +15,11 @@ from gradaudit._run.steps import StepListener, Steps
 # For each name and kind, the tensors in the order in which they were seen.
 Anchors = dict[tuple[str, int], list[torch.Tensor]]
 
-# Of one run. They lie on the device until their step ends, then in memory, and then on disk, where
-# those of the run without probes join them.
-MOST_BYTES = 5 << 30
+# Of one run. They lie on the device until their step ends, and then pass through memory to disk,
+# where those of the run without probes join them.
+MOST_BYTES = 7 << 30
+
+_ALIGNMENT = 64
 
 START = -1  # In place of a step: the state before the first compared one.
 
@@ -39,27 +43,36 @@ class AnchorKeeper(StepListener):
         for step in (START, self._steps.current):
             if records := self._take(step == START):
                 self._folder.mkdir(parents=True, exist_ok=True)
-                torch.save(_anchors_of(records), self._folder / f"{step}.pt")
+                _save(records, self._folder / str(step))
 
 
 def load_anchors(folder: Path, step: int) -> Anchors:
     """Empty if that step has none. A tensor is read from the file when it is used."""
-    file = folder / f"{step}.pt"
-    anchors: Anchors = torch.load(file, mmap=True, weights_only=True) if file.exists() else {}
-    return anchors
-
-
-def _anchors_of(records: list[core.Record]) -> Anchors:
-    """It empties the list as it goes, and holds one tensor for all records with the same values."""
+    file = folder / str(step)
+    if not file.with_suffix(".json").exists():
+        return {}
+    whole = torch.from_file(str(file), size=file.stat().st_size, dtype=torch.uint8, device="cpu")
     anchors: Anchors = defaultdict(list)
-    known: dict[tuple[object, ...], torch.Tensor] = {}
-    records.reverse()
-    while records:
-        record = records.pop()
-        key = (record.fingerprint.hash, record.dtype, *record.shape)
-        if key not in known:
-            values = record.tensor()
-            assert values is not None
-            known[key] = values
-        anchors[record.name, record.kind_number].append(known[key])
+    for name, kind, dtype, shape, start, end in json.loads(file.with_suffix(".json").read_text()):
+        anchors[name, kind].append(whole[start:end].view(getattr(torch, dtype)).view(shape))
     return dict(anchors)
+
+
+def _save(records: list[core.Record], path: Path) -> None:
+    """It empties the list as it goes, which `torch.save` would hold whole, and copy."""
+    places: dict[tuple[object, ...], tuple[int, int]] = {}
+    index = []
+    records.reverse()
+    with path.open("wb") as file:
+        while records:
+            record = records.pop()
+            key = (record.fingerprint.hash, record.dtype, math.prod(record.shape))
+            if key not in places:
+                start = file.tell()
+                record.write_values(file)
+                places[key] = start, file.tell()
+                file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
+            index.append(
+                (record.name, record.kind_number, record.dtype, record.shape, *places[key])
+            )
+    path.with_suffix(".json").write_text(json.dumps(index))

@@ -92,7 +92,8 @@ TEST_F(Judging, NeighbouringRowsAreToldAsARange) {
 TEST(Anchors, WholeStepsAreKeptWhileTheyFitAndThenWindows) {
   constexpr std::uint64_t kRecord = 32 * sizeof(float);
   const Trace trace = training();
-  const std::vector<Anchoring> steps = plan_windows(trace, (2 + 2 * 11 + 5) * kRecord);
+  // A step has 7 tensors, and 4 repeats that count a quarter each.
+  const std::vector<Anchoring> steps = plan_windows(trace, (2 + 2 * 8 + 7) * kRecord);
   ASSERT_EQ(steps.size(), 1U);
   EXPECT_EQ(steps[0].last_step, 1);
   EXPECT_FALSE(steps[0].sites);

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_PATH = 4096
 
 # For threads that a script would have stopped, had it been let run to its end.
 _SECONDS_TO_EXIT = 10
@@ -30,7 +31,6 @@ def serve(channel: socket.socket, parent: int) -> None:
     atexit.register(_exit_at_once)  # The first to be registered is the last to run.
     _die_with(parent)
     server = os.getpid()
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # A process that has started CUDA cannot fork, and asking for a GPU would start it.
     with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         import_module("gradaudit._runners.scripts.runner")
@@ -38,23 +38,46 @@ def serve(channel: socket.socket, parent: int) -> None:
     from gradaudit._runners.scripts.job import JOB
 
     gc.freeze()  # Collections in a run then neither walk nor copy all that.
-    with channel, channel.makefile("rb") as requests:
-        for line in requests:
-            folder = Path(os.fsdecode(bytes.fromhex(line.decode())))
-            job: Job = pickle.loads((folder / JOB).read_bytes())
-            if (child := os.fork()) == 0:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the keepers.
+    with channel:
+        while True:
+            request, descriptors, _, _ = socket.recv_fds(channel, _LONGEST_PATH, 1)
+            if not request:
+                return
+            if os.fork() == 0:
                 break
-            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            if not job.is_shown:
-                _end_descendants()
-            channel.sendall(b"%d\n" % status)
-        else:
-            return
+            os.close(descriptors[0])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _die_with(server)
+    folder = Path(os.fsdecode(request))
+    job: Job = pickle.loads((folder / JOB).read_bytes())
+    with socket.socket(fileno=descriptors[0]) as replies:
+        _fork_kept(replies, job)
     _run(job, folder)
     if job.is_shown:
         atexit.unregister(_exit_at_once)  # The files that it has left open must be written.
         gc.unfreeze()  # Or extensions report their objects as leaked.
+
+
+def _fork_kept(channel: socket.socket, job: "Job") -> None:
+    """Returns in the run. This process stays as its keeper, and replies with its status."""
+    keeper = os.getpid()
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if (child := os.fork()) == 0:
+        _die_with(keeper)
+        return
+
+    def end_when_told() -> None:
+        channel.recv(1)
+        os.kill(child, signal.SIGKILL)
+
+    threading.Thread(target=end_when_told, daemon=True).start()
+    ended = os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)  # So its id stays its own.
+    assert ended is not None
+    if not job.is_shown:
+        _end_descendants(but=child)
+    channel.sendall(b"%d\n" % (ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1)))
+    os._exit(0)
 
 
 def _exit_at_once() -> None:
@@ -68,20 +91,28 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
-def _end_descendants() -> None:
+def _end_descendants(*, but: int) -> None:
     """All that a run left are this process's children now, or will be when their parents end."""
-    with suppress(ChildProcessError):
-        while True:
-            os.waitpid(-1, os.WNOHANG)
-            for status in Path("/proc").glob("[0-9]*/stat"):
-                with suppress(OSError):
-                    if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                        os.kill(int(status.parent.name), signal.SIGKILL)
+    while children := _children() - {but}:
+        for child in children:
+            os.kill(child, signal.SIGKILL)
+        for child in children:
+            os.waitpid(child, 0)
+
+
+def _children() -> set[int]:
+    children = set()
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.add(int(status.parent.name))
+    return children
 
 
 def _run(job: "Job", folder: Path) -> None:
     from gradaudit._errors import ConfigError
     from gradaudit._native import core
+    from gradaudit._runners.scripts import memory
     from gradaudit._runners.scripts.job import OUTPUT, RESULT, Result
     from gradaudit._runners.scripts.runner import ScriptRunner
     from gradaudit._runners.scripts.trackers import keep_trackers_local
@@ -94,14 +125,17 @@ def _run(job: "Job", folder: Path) -> None:
         with Path(os.devnull).open("rb") as nothing, (folder / OUTPUT).open("ab") as output:
             for number, file in enumerate((nothing, output, output)):
                 os.dup2(file.fileno(), number)
+    if job.is_ahead:
+        memory.be_killed_first()
     if job.shield:
         job.shield.enter()
     has_stopped = True
     try:
         writer = None if job.store_in is None else core.RunWriter(job.store_in)
-        trace = ScriptRunner(job.setup, job.script, writer).answer(core.unpack_plan(job.plan))
+        with memory.noting_need() as needs_all_memory:
+            trace = ScriptRunner(job.setup, job.script, writer).answer(core.unpack_plan(job.plan))
         has_stopped = trace.facts.stopped or trace.facts.failure is not None
-        result = Result(trace=core.pack_trace(trace))
+        result = Result(trace=core.pack_trace(trace), needs_all_memory=needs_all_memory())
     except ConfigError as error:
         result = Result(config_error=str(error))
     except Exception as error:

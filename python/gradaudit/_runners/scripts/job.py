@@ -19,6 +19,7 @@ class Job:
     environment: dict[str, str]  # What differs from run to run.
     is_shown: bool  # A recording's own run, which is the script as the user would run it.
     shield: Shield | None
+    is_ahead: bool  # Begun before the audit asked for it.
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,4 @@ class Result:
     trace: bytes = b""
     config_error: str = ""
     traceback: str = ""
+    needs_all_memory: bool = False  # Whether it ran short of GPU memory, or asked what is free.

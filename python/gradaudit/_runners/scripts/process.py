@@ -2,9 +2,12 @@
 
 import os
 import pickle
+import select
+import shutil
 import signal
 import socket
 import tempfile
+from contextlib import closing, suppress
 from pathlib import Path
 
 from gradaudit._errors import ConfigError, RemoteError
@@ -13,10 +16,80 @@ from gradaudit._runners.ranks.exchange import Exchange
 from gradaudit._runners.scripts import shield
 from gradaudit._runners.scripts.job import JOB, OUTPUT, RESULT, Job, Result
 from gradaudit._runners.scripts.script import Script
-from gradaudit._runners.scripts.server import Servers
+from gradaudit._runners.scripts.server import Servers, terminating_as_on_ctrl_c
 from gradaudit._runners.setup import Setup
 
 _OUTPUT_SHOWN = 2000  # Bytes.
+_SECONDS_TO_END = 30
+
+
+class ScriptProcess:
+    """One run. It begins at once, and ends with `close` at the latest."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        script: Script,
+        plan: core.RunPlan,
+        servers: Servers,
+        exchange: Exchange | None = None,
+        store_in: Path | None = None,
+        *,
+        is_ahead: bool = False,
+    ) -> None:
+        """Only a recording's own run shows the script's output, reads standard input and keeps the
+        files that it writes."""
+        is_shown = store_in is not None and plan.jitter is None
+        self._script = script
+        self._folder = folder = Path(tempfile.mkdtemp(dir=setup.scratch))
+        self._guard = None
+        if shield.is_wanted() and not is_shown:
+            store = shield.empty_store(
+                *((setup.scratch, exchange.gather) if exchange else (folder,))
+            )
+            own = [setup.scratch, *([store_in.parent] if store_in else [])]
+            self._guard = shield.for_run(script, store, own)
+        packed, ports = core.pack_plan(plan), _new_port(exchange)
+        job = Job(setup, script, packed, store_in, ports, is_shown, self._guard, is_ahead)
+        (folder / JOB).write_bytes(pickle.dumps(job))
+        self._server = servers.start(script.folder, hides_gpus=setup.config.device.text == "cpu")
+        self._channel = self._server.begin(folder)
+        self.needs_all_memory = False
+
+    def has_ended(self, within: float = 0) -> bool:
+        poll = select.poll()
+        poll.register(self._channel, select.POLLIN)
+        return bool(poll.poll(1000 * within))
+
+    def trace(self) -> core.Trace:
+        """Waits for it."""
+        status = self._server.status_of(self._channel)
+        name, said = self._script.path.name, _end_of(self._folder / OUTPUT)
+        if self._guard and status == shield.CANNOT_START:
+            raise ConfigError(
+                f"cannot keep {name} from changing your files ({said}). That needs ptrace and "
+                "seccomp, and no debugger. If the script may write as it likes in every run, set "
+                "GRADAUDIT_SHIELD=off"
+            )
+        said = f"The end of its output:\n{said}\n\n" if said else ""
+        if not (self._folder / RESULT).exists():
+            how = f"was ended by {signal.strsignal(-status)!r}" if status < 0 else "ended abruptly"
+            raise RemoteError(f"{name} {how}, with status {status}. {said}".strip())
+        result: Result = pickle.loads((self._folder / RESULT).read_bytes())
+        self.needs_all_memory = result.needs_all_memory
+        if result.config_error:
+            raise ConfigError(result.config_error)
+        if result.traceback:
+            raise RemoteError(f"{name} failed. {said}{result.traceback}")
+        return core.unpack_trace(result.trace)
+
+    def close(self) -> None:
+        with self._channel, suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+            self.has_ended(within=_SECONDS_TO_END)
+        shutil.rmtree(
+            self._folder, ignore_errors=True
+        )  # What is left goes with the scratch folder.
 
 
 def run_in_process(
@@ -27,41 +100,11 @@ def run_in_process(
     servers: Servers,
     store_in: Path | None = None,
 ) -> core.Trace:
-    """Only a recording's own run shows the script's output, reads standard input and keeps the
-    files that it writes."""
-    is_shown = store_in is not None and plan.jitter is None
-    is_shielded = shield.is_wanted() and not is_shown
-    guard = _shield_for(setup, script, exchange, store_in) if is_shielded else None
-    job = Job(setup, script, core.pack_plan(plan), store_in, _new_port(exchange), is_shown, guard)
-    with tempfile.TemporaryDirectory(dir=setup.scratch) as name:
-        folder = Path(name)
-        (folder / JOB).write_bytes(pickle.dumps(job))
-        server = servers.start(script.folder, hides_gpus=setup.config.device.text == "cpu")
-        status = server.run(folder)
-        said = _end_of(folder / OUTPUT)
-        if is_shielded and status == shield.CANNOT_START:
-            raise ConfigError(
-                f"cannot keep {script.path.name} from changing your files ({said}). That needs "
-                "ptrace and seccomp, and no debugger. If the script may write as it likes in "
-                "every run, set GRADAUDIT_SHIELD=off"
-            )
-        said = f"The end of its output:\n{said}\n\n" if said else ""
-        if not (folder / RESULT).exists():
-            how = f"was ended by {signal.strsignal(-status)!r}" if status < 0 else "ended abruptly"
-            raise RemoteError(f"{script.path.name} {how}, with status {status}. {said}".strip())
-        result: Result = pickle.loads((folder / RESULT).read_bytes())
-    if result.config_error:
-        raise ConfigError(result.config_error)
-    if result.traceback:
-        raise RemoteError(f"{script.path.name} failed. {said}{result.traceback}")
-    return core.unpack_trace(result.trace)
-
-
-def _shield_for(
-    setup: Setup, script: Script, exchange: Exchange | None, store_in: Path | None
-) -> shield.Shield:
-    store = shield.empty_store(setup.scratch, exchange.gather if exchange else None)
-    return shield.for_run(script, store, [setup.scratch, *([store_in.parent] if store_in else [])])
+    with (
+        terminating_as_on_ctrl_c(),
+        closing(ScriptProcess(setup, script, plan, servers, exchange, store_in)) as process,
+    ):
+        return process.trace()
 
 
 def _end_of(path: Path) -> str:

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 
 class Servers:
@@ -34,8 +33,7 @@ class Servers:
 
 class Server:
     def __init__(self, folder: Path, environment: dict[str, str]) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._replies: BinaryIO = self._socket.makefile("rb")
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             arguments = str(theirs.fileno()), str(os.getpid())
             self._process = subprocess.Popen(
@@ -49,23 +47,29 @@ class Server:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
-    def run(self, job: Path) -> int:
-        """Returns the exit status of the run, or the server's own if that has ended."""
-        with _terminating_as_on_ctrl_c(), suppress(ConnectionError):
-            self._socket.sendall(os.fsencode(job).hex().encode() + b"\n")
-            if reply := self._replies.readline():
+    def begin(self, job: Path) -> socket.socket:
+        """Returns the run's channel. Shutting it for writing ends the run."""
+        channel, theirs = socket.socketpair()
+        with theirs, suppress(ConnectionError):
+            socket.send_fds(self._socket, [os.fsencode(job)], [theirs.fileno()])
+        return channel
+
+    def status_of(self, channel: socket.socket) -> int:
+        """Waits for the run's exit status, or the server's own if that has ended."""
+        with suppress(ConnectionError), channel.makefile("rb") as replies:
+            if reply := replies.readline():
                 return int(reply)
+        self._process.kill()
         return self._process.wait()
 
     def close(self) -> None:
-        self._replies.close()
         self._socket.close()
         self._process.kill()
         self._process.wait()
 
 
 @contextmanager
-def _terminating_as_on_ctrl_c() -> Iterator[None]:
+def terminating_as_on_ctrl_c() -> Iterator[None]:
     """So that what the runs wrote is removed."""
     with ExitStack() as stack:
         is_main = threading.current_thread() is threading.main_thread()
