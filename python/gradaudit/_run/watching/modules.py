@@ -42,13 +42,13 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
     # A bound method keeps the signature. If it is bound to a copy, it does nothing for that.
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         probing = self is module and sites.probing
-        if probing and len(args) == 1 and not kwargs:
-            sites.observe_all(args[0], name, Kind.INPUT)
+        if probing and len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):
+            sites.observe(args[0], name, Kind.INPUT)  # The usual call is kept short, for Dynamo.
+            args = (sites.branch(args[0], name),) if branches else args
         elif probing:
-            sites.observe_all(args, name, Kind.INPUT)
+            sites.observe_all(args[0] if len(args) == 1 and not kwargs else args, name, Kind.INPUT)
             sites.observe_all(kwargs, name, Kind.INPUT)
-        if probing and branches:
-            args, kwargs = _branched(args, kwargs, name, sites)
+            args, kwargs = _branched(args, kwargs, name, sites) if branches else (args, kwargs)
         if probing and notes_calls:
             sites.note_call(name)
         if own is None:
@@ -57,7 +57,9 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
             output = getattr(self, _OWN_FORWARD, own)(*args, **kwargs)
         if probing and notes_calls:
             sites.note_call(name)
-        if probing:
+        if probing and isinstance(output, torch.Tensor):
+            sites.observe_with_grad(output, name)
+        elif probing:
             for site, tensor in tree.named_tensors(output, name):
                 sites.observe_with_grad(tensor, site)
         return output
@@ -93,8 +95,7 @@ def _branched(
         for tensor, view in views:
             if tensor is value:
                 return view
-        is_alone = len(args) == 1 and not kwargs
-        views.append((value, sites.branch(value, name if is_alone else f"{name}[{key}]")))
+        views.append((value, sites.branch(value, f"{name}[{key}]")))
         return views[-1][1]
 
     return (

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from gradaudit._native import core
 from gradaudit._probes.leaves import LeafHooks
@@ -12,6 +13,12 @@ from gradaudit._torch import internals, tree
 
 _RECORDER = core.AUDIT_RECORDER
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+# Dynamo interprets each probe anew, and every call and attribute in it adds to the compile time.
+_STRIDED = torch.strided
+_ALIAS = torch.ops.aten.alias.default
+_OBSERVE = torch.ops.gradaudit.observe.default
+_OBSERVE_GRAD = torch.ops.gradaudit.observe_grad.default
 
 # The ops return nothing, and would be dropped as dead code.
 for _packet in (torch.ops.gradaudit.observe, torch.ops.gradaudit.observe_grad):
@@ -40,8 +47,9 @@ _current: list["Sites"] = []
 
 
 @internals.constant_when_traced
-def _is_selected(name: str, kind: int) -> bool:
-    return any(sites.selects(name, kind) for sites in _current)
+def _can_probe(name: str, kind: int) -> bool:
+    is_selected = any(sites.selects(name, kind) for sites in _current)
+    return is_selected and not internals.is_under_transform()
 
 
 @internals.constant_when_traced
@@ -55,11 +63,6 @@ def _note_traced_call(name: str) -> None:
     for sites in _current:
         if sites.layers:
             sites.layers.note_call(name, is_traced=True)
-
-
-def _can_trace(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in _PLAIN and tensor.layout == torch.strided
-    return is_plain and not internals.is_under_transform()
 
 
 def _readable(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
@@ -89,9 +92,9 @@ class Sites:
     def observe(
         self, tensor: torch.Tensor, name: str, kind: int, unless: torch.Tensor | None = None
     ) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            if _is_selected(name, kind) and _can_trace(tensor):
-                torch.ops.gradaudit.observe.default(tensor, name, kind, _RECORDER, unless)
+        if is_dynamo_compiling():
+            if type(tensor) in _PLAIN and tensor.layout == _STRIDED and _can_probe(name, kind):
+                _OBSERVE(tensor, name, kind, _RECORDER, unless)
         elif type(tensor) in _PLAIN:
             if self.storages is not None:
                 self.storages.add(core.storage_id(tensor))
@@ -118,9 +121,9 @@ class Sites:
         self.observe(tensor, name, Kind.VALUE)
         if not tensor.requires_grad:
             return
-        if torch.compiler.is_dynamo_compiling():
-            if _is_selected(name, Kind.GRAD) and _can_trace(tensor):
-                torch.ops.gradaudit.observe_grad.default(tensor, name, Kind.GRAD, _RECORDER)
+        if is_dynamo_compiling():
+            if type(tensor) in _PLAIN and tensor.layout == _STRIDED and _can_probe(name, Kind.GRAD):
+                _OBSERVE_GRAD(tensor, name, Kind.GRAD, _RECORDER)
         elif type(tensor) not in _PLAIN and internals.is_distributed(tensor):
             if self.selects(name, Kind.GRAD):
                 tensor.register_hook(lambda grad: self.observe(grad, name, Kind.GRAD))
@@ -129,22 +132,21 @@ class Sites:
 
     def branch(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         """A view for one module, so that its share of the tensor's gradient can be probed."""
-        is_wanted = (
-            type(tensor) is torch.Tensor and tensor.requires_grad and torch.is_grad_enabled()
-        )
         if not (
-            is_wanted
-            and _can_trace(tensor)
+            type(tensor) is torch.Tensor
+            and tensor.requires_grad
+            and torch.is_grad_enabled()
+            and tensor.layout == _STRIDED
             and not tensor.is_nested
-            and _is_selected(name, Kind.INPUT_GRAD)
+            and _can_probe(name, Kind.INPUT_GRAD)
         ):
             return tensor
-        view: torch.Tensor = torch.ops.aten.alias.default(tensor)
-        torch.ops.gradaudit.observe_grad.default(view, name, Kind.INPUT_GRAD, _RECORDER)
+        view: torch.Tensor = _ALIAS(tensor)
+        _OBSERVE_GRAD(view, name, Kind.INPUT_GRAD, _RECORDER)
         return view
 
     def note_call(self, name: str) -> None:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             _note_traced_call(name)
         elif self.layers:
             self.layers.note_call(name, is_traced=False)
@@ -153,7 +155,7 @@ class Sites:
         _declare(name)
         if self.probing:
             self.observe_with_grad(tensor, name)
-            if not torch.compiler.is_dynamo_compiling() and tensor.requires_grad and tensor.is_leaf:
+            if not is_dynamo_compiling() and tensor.requires_grad and tensor.is_leaf:
                 self.hook_leaf(tensor, name, Kind.GRAD)
 
     def hook_leaf(self, leaf: torch.Tensor, name: str, kind: int) -> None:
