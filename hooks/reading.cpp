@@ -33,7 +33,8 @@ void read_into(Recorder& recorder, const at::Tensor& tensor, const Site& site,
 
   const Keep keep = recorder.wants(site, call.origin);
   if (keep == Keep::Nothing) return;
-  call.keep_values = keep == Keep::Values;
+  call.keep_values = keep == Keep::Values || keep == Keep::Anchor;
+  call.is_anchor = keep == Keep::Anchor;
   if (unless != nullptr) {
     TORCH_CHECK(unless->device() == tensor.device() && unless->numel() == 1,
                 "a probe's flag must be one number on the device of its tensor");

@@ -3,6 +3,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
@@ -83,6 +84,18 @@ at::Tensor tensor_of(const Record& record) {
   at::Tensor tensor = at::empty(record.shape, at::dtype(static_cast<at::ScalarType>(type)));
   std::ranges::copy(*record.values, static_cast<std::byte*>(tensor.mutable_data_ptr()));
   return tensor;
+}
+
+at::Tensor bytes_of(const Record& record) {
+  const bool is_lent = record.lent != nullptr;
+  const at::Device device =
+      is_lent ? at::Device(at::kCUDA, static_cast<at::DeviceIndex>(record.device)) : at::kCPU;
+  const auto size =
+      static_cast<std::int64_t>(element_count(record.shape) * info(record.dtype).size);
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): torch has no constant tensors.
+  auto* data = const_cast<std::byte*>(is_lent ? record.lent : record.values->data());
+  return at::from_blob(
+      data, {size}, [held = record.values](void*) {}, at::dtype(at::kByte).device(device));
 }
 
 cuda::Stream current_stream(int device) {

@@ -32,6 +32,9 @@ View view_of(const at::Tensor& tensor);
 // A host copy of a record's values.
 at::Tensor tensor_of(const Record& record);
 
+// Its values as they lie, on the host or lent by a GPU's log. They must not be written to.
+at::Tensor bytes_of(const Record& record);
+
 cuda::Stream current_stream(int device);
 
 // PyTorch's allocator of pinned memory goes on serving a capture that failed; this ends that.

@@ -6,7 +6,7 @@
 namespace gradaudit {
 
 Log::Log(LogLimits limits, cpu::ParallelFor parallel_for)
-    : limits_(limits), parallel_for_(std::move(parallel_for)), shared_(limits.shares_values) {}
+    : limits_(limits), parallel_for_(std::move(parallel_for)) {}
 
 Label Log::label(const ProbeCall& call) {
   const Origin& origin = call.origin;
@@ -38,11 +38,11 @@ void Log::append(const ProbeCall& call) {
   Record record;
   record.fingerprint = cpu::fingerprint(call.view, parallel_for_);
   const std::scoped_lock lock(guard_);
-  if (call.keep_values) {
-    const View& view = call.view;
-    record.values = shared_.get(record.fingerprint, view.dtype,
-                                element_count(view.shape) * info(view.dtype).size,
-                                [&view] { return cpu::copy_values(view); });
+  const std::tuple key{record.fingerprint.hash, call.view.dtype, element_count(call.view.shape)};
+  if (call.is_anchor) record.values = anchors_[key].lock();
+  if (call.keep_values && !record.values) {
+    record.values = std::make_shared<std::vector<std::byte>>(cpu::copy_values(call.view));
+    if (call.is_anchor) anchors_[key] = record.values;
   }
   static_cast<Label&>(record) = label(call);
   unread_.emplace_back(Position{.ticket = ++tickets_}, std::move(record));
@@ -60,6 +60,7 @@ void Log::append_on_device(const ProbeCall& call) {
                         .ticket = ++tickets_,
                         .stream = call.stream,
                         .unless = call.unless,
+                        .lends_values = call.is_anchor,
                         .may_wait = call.may_wait};
   if (call.keep_values) {
     const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;
@@ -84,7 +85,8 @@ void Log::place(const std::vector<cuda::Entry>& entries, std::vector<Placed>& pl
     const auto pending = pending_.find(entry.ticket);
     auto& [labels, captured] = pending->second;
     for (auto& [ticket, label] : labels) {
-      Record record{captured ? Label(label) : std::move(label), entry.fingerprint, entry.values};
+      Record record{captured ? Label(label) : std::move(label), entry.fingerprint, entry.values,
+                    entry.lent};
       Position place{.ticket = ticket};
       if (captured) {
         record.replay = static_cast<int>(entry.launch);
@@ -117,7 +119,7 @@ Reading Log::take(Cut cut, const StreamOf& stream_of) {
   std::vector<Placed>& placed = cut.placed;
   for (const auto& [device, mark] : cut.marks) {
     const auto stream = stream_of ? std::optional(stream_of(device)) : std::nullopt;
-    const cuda::Entries taken = devices_.at(device)->take(mark, stream, shared_);
+    const cuda::Entries taken = devices_.at(device)->take(mark, stream);
     reading.lost += mark.lost;
     reading.lost_values += taken.lost_values;
     place(taken.entries, placed);

@@ -8,13 +8,13 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
 #include "src/cpu/fingerprint.h"
 #include "src/cuda/device_log.h"
 #include "src/record.h"
-#include "src/shared_values.h"
 
 namespace gradaudit {
 
@@ -25,7 +25,6 @@ struct LogLimits {
   // for at least `value_replays`.
   std::size_t value_bytes = std::size_t{16} << 20;
   std::size_t value_replays = 1;
-  bool shares_values = false;  // Records with equal fingerprints have one copy of them.
 };
 
 // The graph that an observation is part of.
@@ -45,6 +44,9 @@ struct ProbeCall {
   cuda::Stream stream = nullptr;
   Origin origin;
   bool keep_values = false;
+  // Then a GPU only lends the values. On the host, tensors with one fingerprint share a copy,
+  // though they may differ in the signs of zeros and the bits of NaNs.
+  bool is_anchor = false;
   const float* unless = nullptr;  // On `device`. Nonzero there drops the observation.
   bool may_wait = false;  // For `Log::flush`, because nothing changes the tensor until then.
 };
@@ -126,7 +128,10 @@ class Log {
   std::deque<Cut> cuts_;
   std::unordered_map<std::uint64_t, Pending> pending_;  // By ticket.
   std::map<int, std::unique_ptr<cuda::DeviceLog>> devices_;
-  SharedValues shared_;
+  // By hash, type and count.
+  std::map<std::tuple<std::uint64_t, DType, std::int64_t>,
+           std::weak_ptr<const std::vector<std::byte>>>
+      anchors_;
 };
 
 }  // namespace gradaudit

@@ -29,6 +29,8 @@ struct Label {
 struct Record : Label {
   Fingerprint fingerprint;
   std::shared_ptr<const std::vector<std::byte>> values;  // Row-major; null unless they were kept.
+  // In their place, where they lie in the log on `device`. They last until a probe next runs.
+  const std::byte* lent = nullptr;
 };
 
 // Scalars `first` to `first + out.size()` of a record that has values.

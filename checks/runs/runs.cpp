@@ -28,10 +28,7 @@ void Runs::expect(RunPlan plan) const {
 void Runs::complete(RunPlan& plan) const {
   plan.shares_batches = shares_batches_;
   plan.limits = limits_;
-  if (plan.anchoring) {
-    plan.limits.value_bytes = 0;  // Thousands of probes would each take that.
-    plan.limits.shares_values = true;
-  }
+  if (plan.anchoring) plan.limits.value_bytes = 0;  // Thousands of probes would each take that.
 }
 
 void Runs::grow_for(const Trace& overflowed) {

@@ -65,11 +65,7 @@ void bind_records(py::module_& module) {
       .def_readonly("order", &Record::order)
       .def_readonly("invocation", &Record::invocation)
       .def_readonly("fingerprint", &Record::fingerprint)
-      .def("write_values",
-           [](const Record& record, const py::object& file) {
-             const std::vector<std::byte>& values = *record.values;
-             file.attr("write")(py::memoryview::from_memory(values.data(), std::ssize(values)));
-           })
+      .def("bytes", bytes_of)
       .def("tensor", [](const Record& record) {
         return record.values ? std::optional(tensor_of(record)) : std::nullopt;
       });

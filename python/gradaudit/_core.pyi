@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType
-from typing import BinaryIO, ClassVar, overload
+from typing import ClassVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -249,7 +249,7 @@ class Record:
     invocation: int
     fingerprint: Fingerprint
     def tensor(self) -> Tensor | None: ...
-    def write_values(self, file: BinaryIO, /) -> None: ...
+    def bytes(self) -> Tensor: ...
 
 class Step:
     index: int

@@ -16,9 +16,9 @@ namespace {
 // Where a probe's values wait to be read.
 struct Store {
   std::byte* values;
-  DType dtype;
   std::size_t bytes;  // Of one copy.
   Scratch* scratch;   // Null for an eager probe, whose buffer serves once.
+  bool is_lent;
 };
 
 class RingLog final : public DeviceLog {
@@ -74,7 +74,7 @@ class RingLog final : public DeviceLog {
     return {released_ + unread, unread, header.lost - std::exchange(lost_, header.lost)};
   }
 
-  Entries take(const Mark& mark, std::optional<Stream> given, SharedValues& shared) override {
+  Entries take(const Mark& mark, std::optional<Stream> given) override {
     const Scope scope(device_);
     auto* stream = given ? static_cast<cudaStream_t>(*given) : arena_->stream();
     Entries taken;
@@ -89,8 +89,8 @@ class RingLog final : public DeviceLog {
         const RingEntry& entry = batch.entry(i);
         entries.push_back({entry.ticket, entry.launch, entry.skipped != 0, batch.fingerprint(i)});
         if (stores_.contains(entry.ticket)) {
-          entries.back().values = take_values(entry, entries.back().fingerprint, stream, shared);
-          lost_values += entries.back().values ? 0 : 1;
+          take_values(entry, stream, entries.back());
+          lost_values += entry.slot == kNone ? 1 : 0;
         }
       }
       release(count, stream);
@@ -119,7 +119,8 @@ class RingLog final : public DeviceLog {
       const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;
       launch.slots = captured ? request.value_slots : 0;
       launch.values = captured ? allocate(bytes * launch.slots) : borrow(bytes);
-      stores_[request.ticket] = {launch.values, view.dtype, bytes, captured ? scratch : nullptr};
+      stores_[request.ticket] = {launch.values, bytes, captured ? scratch : nullptr,
+                                 request.lends_values};
       launch_copy(view, launch, launcher_.multiprocessors(), stream);
     }
     return launch;
@@ -141,19 +142,14 @@ class RingLog final : public DeviceLog {
     return spare ? spare.mapped() : allocate(bytes);
   }
 
-  // Null if they found no slot.
-  Values take_values(const RingEntry& entry, const Fingerprint& fingerprint, cudaStream_t stream,
-                     SharedValues& shared) {
+  void take_values(const RingEntry& entry, cudaStream_t stream, Entry& into) {
     const Store store = stores_.at(entry.ticket);
-    Values values;
-    if (entry.slot != kNone && entry.skipped != 0) {
-      values = std::make_shared<std::vector<std::byte>>();
+    if (entry.slot != kNone && store.is_lent) {
+      into.lent = store.values + entry.slot * store.bytes;
     } else if (entry.slot != kNone) {
-      values = shared.get(fingerprint, store.dtype, store.bytes, [&] {
-        std::vector<std::byte> copy(store.bytes);
-        copy_and_wait(copy.data(), store.values + entry.slot * store.bytes, store.bytes, stream);
-        return copy;
-      });
+      auto values = std::make_shared<std::vector<std::byte>>(store.bytes);
+      copy_and_wait(values->data(), store.values + entry.slot * store.bytes, store.bytes, stream);
+      into.values = std::move(values);
     }
     if (store.scratch != nullptr) {
       copy_and_wait(&store.scratch->released, &entry.kept, sizeof entry.kept, stream);
@@ -161,7 +157,6 @@ class RingLog final : public DeviceLog {
       spare_buffers_.emplace(store.bytes, store.values);
       stores_.erase(entry.ticket);
     }
-    return values;
   }
 
   int device_;

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "src/fingerprint.h"
-#include "src/shared_values.h"
 #include "src/site.h"
 #include "src/view.h"
 
@@ -36,6 +35,7 @@ struct Request {
   Stream stream = nullptr;
   const float* unless = nullptr;  // On the device. Nonzero there marks the entry as skipped.
   std::size_t value_slots = 0;    // How many replays' values a captured probe holds; 0 keeps none.
+  bool lends_values = false;      // They then stay on the device.
   bool may_wait = false;          // For `flush`, because nothing changes the tensor until then.
 };
 
@@ -51,7 +51,8 @@ struct Entry {
   std::uint64_t launch = 0;  // For a captured probe, its graph's replay, from 1.
   bool skipped = false;
   Fingerprint fingerprint;
-  Values values;
+  std::shared_ptr<const std::vector<std::byte>> values;
+  const std::byte* lent = nullptr;
 };
 
 struct Entries {
@@ -79,7 +80,7 @@ class DeviceLog {
 
   // The entries from the last mark that was taken up to this one. Without a stream to copy on, it
   // uses one of its own, and waits for no other work.
-  virtual Entries take(const Mark& mark, std::optional<Stream> stream, SharedValues& shared) = 0;
+  virtual Entries take(const Mark& mark, std::optional<Stream> stream) = 0;
 };
 
 std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity);

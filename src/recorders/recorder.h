@@ -19,7 +19,7 @@ using RecorderId = std::int64_t;
 // An audit's recorder always has this id, so that compiled code is the same in every run.
 inline constexpr RecorderId kAuditRecorder = 0;
 
-enum class Keep : std::uint8_t { Nothing, Fingerprint, Values };
+enum class Keep : std::uint8_t { Nothing, Fingerprint, Values, Anchor };
 
 // What recorders need of the framework. The hooks give it as they load.
 struct Platform {

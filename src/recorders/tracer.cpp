@@ -29,7 +29,8 @@ Keep Tracer::wants(const Site& site, const Origin& origin) {
   const bool values = (captured || keeps_values_now()) && plan_.keep.contains(site);
   const bool is_anchor =
       plan_.anchoring && (captured || keeps_anchors_now()) && plan_.anchoring->has(site);
-  return values || is_anchor ? Keep::Values : Keep::Fingerprint;
+  if (values) return Keep::Values;
+  return is_anchor ? Keep::Anchor : Keep::Fingerprint;
 }
 
 void Tracer::refuse(const Site& site, const std::string& what) {
@@ -59,7 +60,10 @@ std::vector<Record> Tracer::kept_of(Reading reading) {
   if (keeps_values_now() || keeps_anchors_now()) {
     trace_.lost_values = std::max(trace_.lost_values, reading.lost_values);
   } else {
-    for (Record& record : reading.records) record.values.reset();
+    for (Record& record : reading.records) {
+      record.values.reset();
+      record.lent = nullptr;
+    }
   }
   return std::move(reading.records);
 }
@@ -86,15 +90,16 @@ void Tracer::end_step(std::optional<Update> update) {
 std::vector<Record> Tracer::take_anchors(bool of_start) {
   const std::scoped_lock lock(guard_);
   std::vector<Record> anchors;
-  if (!plan_.anchoring || trace_.steps.empty()) return anchors;
-  if (of_start && trace_.steps.size() > 1) return anchors;
-  const bool is_due = trace_.steps.back().index <= plan_.anchoring->last_step;
+  if (!plan_.anchoring || (!of_start && trace_.steps.empty())) return anchors;
+  const bool is_due = of_start || trace_.steps.back().index <= plan_.anchoring->last_step;
   for (Record& record : of_start ? trace_.start : trace_.steps.back().records) {
     if (is_due && plan_.anchoring->has(record.site)) anchors.push_back(record);
     if (!plan_.keep.contains(record.site)) record.values.reset();
+    record.lent = nullptr;
   }
   // With one missing, the others could not be told apart. The run is then repeated with more room.
-  if (!std::ranges::all_of(anchors, [](const Record& one) { return one.values != nullptr; }))
+  if (!std::ranges::all_of(
+          anchors, [](const Record& one) { return one.values != nullptr || one.lent != nullptr; }))
     anchors.clear();
   return anchors;
 }

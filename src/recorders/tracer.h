@@ -35,6 +35,7 @@ class Tracer final : public Recorder {
   void catch_up();
 
   // The anchors among the records of the start, or else of the step that has just ended.
+  // A GPU only lends their values, so call it at once.
   std::vector<Record> take_anchors(bool of_start);
 
   // Hands the finished steps to the writer, so that a long recording holds none.

@@ -27,7 +27,7 @@ namespace gradaudit {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Site, name, kind)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Source, file, line, code)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LogLimits, records, value_bytes, value_replays, shares_values)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LogLimits, records, value_bytes, value_replays)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Jitter, number, audit_seed, first_step, least_eps)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Anchoring, last_step, sites, set)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Following, set, dither, uneven)

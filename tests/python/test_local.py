@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import gradaudit
 from architectures import ARCHITECTURES, RmsNorm, Size, batch_for
 from gradaudit._audit.audit import run_audit
-from gradaudit._native import core
 from gradaudit._run import anchors
 from loops import assert_inconclusive, where
 from planting import Fault, plant
@@ -251,11 +250,20 @@ def test_a_step_that_does_not_fit_is_judged_in_windows(monkeypatch):
     assert where(audit(training(with_faults(fault)))) == (0, "head", "input_grad")
 
 
+@pytest.mark.parametrize("has_room", [False, True], ids=["in files", "where they are"])
+def test_anchors_serve_wherever_they_lie(has_room, device, monkeypatch):
+    monkeypatch.setattr(anchors, "_have_room", lambda _tensors: has_room)
+    monkeypatch.setattr(anchors, "_STAGING_BYTES", 1000)
+    train = training(with_faults(Fault("head", "backward", 1.01)))
+    report = gradaudit.audit(train, backend="eager", device=device)
+    assert where(report) == (0, "head", "input_grad")
+
+
 def test_a_full_disk_leaves_the_judging_to_noise(monkeypatch):
     def refuse(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(core.Record, "write_values", refuse)
+    monkeypatch.setattr(anchors, "_write", refuse)
     report = audit(training())
     assert_inconclusive(report, "could pass")
     assert "No space left on device" in str(report)

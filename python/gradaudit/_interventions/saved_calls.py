@@ -72,7 +72,7 @@ class _Saver(StepListener):
 
     def step_ends(self) -> None:
         for name, saved in self._saved.items():
-            file = file_of(self._run.anchors, self._plan.role, self._plan.saved_calls.index(name))
+            file = file_of(self._run.scratch, self._plan.role, self._plan.saved_calls.index(name))
             try:
                 if name in self._errors:
                     raise self._errors[name]

@@ -1,4 +1,4 @@
-"""Keeps a candidate's tensors in temporary files, for the runs that go on from them."""
+"""Keeps a candidate's tensors, for the runs that go on from them."""
 
 import json
 import math
@@ -6,73 +6,136 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from gradaudit._native import core
 from gradaudit._run.steps import StepListener, Steps
+from gradaudit._torch import internals
+from gradaudit._torch.settings import syncs_allowed, wait_for_gpus
 
 # For each name and kind, the tensors in the order in which they were seen.
 Anchors = dict[tuple[str, int], list[torch.Tensor]]
 
-# Of one run. They lie on the device until their step ends, and then pass through memory to disk,
-# where those of the run without probes join them.
+# Of one run. Those of the run without probes join them.
 MOST_BYTES = 7 << 30
-
-_ALIGNMENT = 64
 
 START = -1  # In place of a step: the state before the first compared one.
 
+_ALIGNMENT = 64
+_STAGING_BYTES = 32 << 20
+_FREE_SHARE = (
+    0.6  # Of a GPU. The run that follows anchors needs about twice the candidate's memory.
+)
+
+# A record's name, kind, type and shape, and which of the distinct tensors it has.
+_Index = list[tuple[str, int, str, list[int], int]]
+
+
+class Store:
+    """An audit's anchors. They stay on a GPU that has room to spare, and otherwise go to files."""
+
+    def __init__(self, folder: Path, *, is_of_one_process: bool) -> None:
+        self._folder = folder
+        self._may_hold = is_of_one_process
+        self._held: dict[Path, Anchors] = {}
+
+    def begin(self, name: str) -> None:
+        """Only a side's latest set is kept, which bounds them."""
+        side = (self._folder / name).parent
+        self._held = {path: one for path, one in self._held.items() if side not in path.parents}
+        shutil.rmtree(side, ignore_errors=True)
+
+    def put(self, name: str, step: int, records: list[core.Record]) -> None:
+        path = self._folder / name / str(step)
+        with internals.unobserved(), syncs_allowed():
+            index, distinct = _take_distinct(records)
+            if self._may_hold and _have_room(distinct):
+                self._held[path] = _anchors_of(index, [tensor.clone() for tensor in distinct])
+                wait_for_gpus()  # The next probe may write where they came from.
+            else:
+                _write(path, index, distinct)
+
+    def get(self, name: str, step: int) -> Anchors:
+        """Empty if that step has none. A tensor is read from its file when it is used."""
+        path = self._folder / name / str(step)
+        if not path.with_suffix(".json").exists():
+            return self._held.get(path, {})
+        index, spans = json.loads(path.with_suffix(".json").read_text())
+        with internals.unobserved():
+            size = path.stat().st_size
+            whole = torch.from_file(str(path), size=size, dtype=torch.uint8, device="cpu")
+            return _anchors_of(index, [whole[start:end] for start, end in spans])
+
+    def close(self) -> None:
+        self._held.clear()
+
 
 class AnchorKeeper(StepListener):
-    """Only a role's latest set is kept, which bounds the files."""
-
     def __init__(
-        self,
-        folder: Path,
-        steps: Steps,
-        take: Callable[[bool], list[core.Record]],
+        self, store: Store, name: str, steps: Steps, take: Callable[[bool], list[core.Record]]
     ) -> None:
-        self._folder = folder
+        self._store = store
+        self._name = name
         self._steps = steps
         self._take = take
-        shutil.rmtree(self._folder.parent, ignore_errors=True)
+        store.begin(name)
+
+    def start_recorded(self) -> None:
+        self._keep(START)
 
     def step_recorded(self) -> None:
         assert self._steps.current is not None
-        for step in (START, self._steps.current):
-            if records := self._take(step == START):
-                self._folder.mkdir(parents=True, exist_ok=True)
-                _save(records, self._folder / str(step))
+        self._keep(self._steps.current)
+
+    def _keep(self, step: int) -> None:
+        if records := self._take(step == START):
+            self._store.put(self._name, step, records)
 
 
-def load_anchors(folder: Path, step: int) -> Anchors:
-    """Empty if that step has none. A tensor is read from the file when it is used."""
-    file = folder / str(step)
-    if not file.with_suffix(".json").exists():
-        return {}
-    whole = torch.from_file(str(file), size=file.stat().st_size, dtype=torch.uint8, device="cpu")
+def _take_distinct(records: list[core.Record]) -> tuple[_Index, list[torch.Tensor]]:
+    """The tensors are bytes. It empties the list, so that each is freed once it is written."""
+    numbers: dict[tuple[Any, ...], int] = {}
+    index, distinct = [], []
+    for record in records:
+        key = record.fingerprint.hash, record.dtype, math.prod(record.shape)
+        if key not in numbers:
+            numbers[key] = len(distinct)
+            distinct.append(record.bytes())
+        index.append((record.name, record.kind_number, record.dtype, record.shape, numbers[key]))
+    records.clear()
+    return index, distinct
+
+
+def _anchors_of(index: _Index, distinct: list[torch.Tensor]) -> Anchors:
     anchors: Anchors = defaultdict(list)
-    for name, kind, dtype, shape, start, end in json.loads(file.with_suffix(".json").read_text()):
-        anchors[name, kind].append(whole[start:end].view(getattr(torch, dtype)).view(shape))
+    for name, kind, dtype, shape, number in index:
+        anchors[name, kind].append(distinct[number].view(getattr(torch, dtype)).view(shape))
     return dict(anchors)
 
 
-def _save(records: list[core.Record], path: Path) -> None:
-    """It empties the list as it goes, which `torch.save` would hold whole, and copy."""
-    places: dict[tuple[object, ...], tuple[int, int]] = {}
-    index = []
-    records.reverse()
+def _have_room(tensors: list[torch.Tensor]) -> bool:
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+    needed = sum(tensor.nbytes for tensor in tensors)
+    memories = map(torch.cuda.mem_get_info, gpus)
+    return bool(gpus) and all(free - needed > _FREE_SHARE * total for free, total in memories)
+
+
+def _write(path: Path, index: _Index, distinct: list[torch.Tensor]) -> None:
+    """Through one buffer, since new memory costs more than the copy."""
+    is_pinned = any(tensor.is_cuda for tensor in distinct)
+    staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+    spans = []
+    path.parent.mkdir(parents=True, exist_ok=True)
+    distinct.reverse()
     with path.open("wb") as file:
-        while records:
-            record = records.pop()
-            key = (record.fingerprint.hash, record.dtype, math.prod(record.shape))
-            if key not in places:
-                start = file.tell()
-                record.write_values(file)
-                places[key] = start, file.tell()
-                file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
-            index.append(
-                (record.name, record.kind_number, record.dtype, record.shape, *places[key])
-            )
-    path.with_suffix(".json").write_text(json.dumps(index))
+        while distinct:
+            start = file.tell()
+            for part in distinct.pop().split(_STAGING_BYTES):
+                file.write(
+                    (staging[: len(part)].copy_(part) if part.is_cuda else part).numpy().data
+                )
+            spans.append((start, file.tell()))
+            file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
+    path.with_suffix(".json").write_text(json.dumps([index, spans]))

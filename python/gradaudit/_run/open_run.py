@@ -10,7 +10,7 @@ import torch
 from gradaudit._backends import BACKENDS, Backend, captured
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
-from gradaudit._run.anchors import AnchorKeeper
+from gradaudit._run.anchors import AnchorKeeper, Store
 from gradaudit._run.compiled import CompiledCode
 from gradaudit._run.replicas import Replicas
 from gradaudit._run.steps import StepListener, Steps
@@ -35,10 +35,11 @@ class OpenRun(GraphListener):
         plan: core.RunPlan,
         device: torch.device,
         backend: str,
-        anchors: Path,
+        scratch: Path,
+        anchors: Store,
     ) -> None:
-        """`anchors` is the audit's folder for them."""
         self.device = device
+        self.scratch = scratch
         self.anchors = anchors
         self.is_reference = plan.role == core.Role.REFERENCE
         self.is_bare = plan.role == core.Role.BARE
@@ -79,8 +80,8 @@ class OpenRun(GraphListener):
             self._writes = WriteProbes(plan.writes, graphs, self.sites, self.watcher)
             self.step_listeners.append(self._writes)
         if plan.anchoring:
-            folder = anchors / plan.anchoring.set
-            self.step_listeners.append(AnchorKeeper(folder, steps, self._tracer.take_anchors))
+            keeper = AnchorKeeper(anchors, plan.anchoring.set, steps, self._tracer.take_anchors)
+            self.step_listeners.append(keeper)
             if self.is_bare:
                 self.watcher.final_gradients.show_unless(lambda: graphs.capturing)
         graphs.listeners += filter(None, [self, steps, self.update_notes, self._tape, self._writes])

@@ -37,7 +37,7 @@ class LocalRunner(ABC):
 
     def answer(self, plan: core.RunPlan) -> core.Trace:
         setup = self.setup
-        run = OpenRun(setup.config, plan, setup.device, setup.backend, setup.scratch)
+        run = OpenRun(setup.config, plan, setup.device, setup.backend, setup.scratch, setup.anchors)
         run.facts.rank, run.facts.is_script = setup.rank, self.is_script
         try:
             with internals.dispatch_keys_restored():

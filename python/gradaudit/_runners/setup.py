@@ -15,6 +15,7 @@ import torch
 from gradaudit._errors import ConfigError, NoGpuError
 from gradaudit._native import core
 from gradaudit._native.installation import rebuild_command
+from gradaudit._run.anchors import Store
 from gradaudit._runners.loading import load_loop
 from gradaudit._runners.ranks.exchange import is_distributed
 from gradaudit._runners.scripts.script import Script
@@ -34,6 +35,7 @@ class Setup:
     determinism: Determinism
     rank: int
     scratch: Path  # A temporary folder, for anchors and for the files that a script writes.
+    anchors: Store
 
 
 class Loops(NamedTuple):
@@ -67,7 +69,9 @@ def prepare(
     determinism: Determinism = "off" if config.deterministic == core.Determinism.OFF else "strict"
     rank = torch.distributed.get_rank() if is_distributed() else 0
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradaudit-")))
-    setup = Setup(config, device, backend, determinism, rank, scratch)
+    anchors = Store(scratch, is_of_one_process=all(map(callable, loops.values())))
+    stack.callback(anchors.close)
+    setup = Setup(config, device, backend, determinism, rank, scratch, anchors)
     return setup, Loops(train, loops.get("reference", train))
 
 

@@ -11,7 +11,7 @@ from gradaudit._interventions.following.dither import Dither
 from gradaudit._interventions.following.matching import Matching, Site
 from gradaudit._interventions.following.shadows import Shadows, Trail, write
 from gradaudit._native import core
-from gradaudit._run.anchors import START, Anchors, load_anchors
+from gradaudit._run.anchors import START, Anchors
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.steps import StepListener
 from gradaudit._run.watching.sites import Kind
@@ -37,7 +37,7 @@ class _Follower(OpMode, StepListener):
     def __init__(self, run: OpenRun, plan: core.Following) -> None:
         super().__init__()
         self._run = run
-        self._folder = run.anchors / plan.set
+        self._set = plan.set
         self._shadows = Shadows(Dither(plan.dither) if plan.dither else None)
         self._matching = Matching({}, set(plan.uneven))
         self._before: Anchors | None = None  # Of the step before.
@@ -70,7 +70,7 @@ class _Follower(OpMode, StepListener):
 
     def _move_on(self, step: int) -> None:
         self._before = self._matching.anchors
-        self._matching = Matching(load_anchors(self._folder, step), self._matching.uneven)
+        self._matching = Matching(self._run.anchors.get(self._set, step), self._matching.uneven)
 
     def _follow(self, tensor: torch.Tensor, site: Site) -> None:
         shadows, anchors = self._shadows, self._matching.anchors.get(site, [])
