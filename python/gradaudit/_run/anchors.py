@@ -97,7 +97,8 @@ class AnchorKeeper(StepListener):
 def _take_distinct(records: list[core.Record]) -> tuple[_Index, list[torch.Tensor]]:
     """The tensors are bytes. It empties the list, so that each is freed once it is written."""
     numbers: dict[tuple[Any, ...], int] = {}
-    index, distinct = [], []
+    index: _Index = []
+    distinct: list[torch.Tensor] = []
     for record in records:
         key = record.fingerprint.hash, record.dtype, math.prod(record.shape)
         if key not in numbers:
