@@ -112,3 +112,35 @@ def test_a_scripts_average_that_the_wrappers_prefix_keeps_from_moving(source, tm
         report.assert_ok()
     else:
         assert where(report) == (1, "average[weight]", "state")
+
+
+LATE = """
+import sys, torch
+model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Linear(5, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+average = None
+for x in torch.randn(4, 8, 4):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+    now = {}
+    average = average or [tensor.clone() for tensor in now]
+    for mean, tensor in zip(average, now):
+        mean.lerp_(tensor, float(sys.argv[1]))
+    del now, mean, tensor
+"""
+
+
+@pytest.mark.parametrize(
+    "now",
+    [
+        "[p.detach() for p in model.parameters()]",
+        "[torch.nn.utils.parameters_to_vector(model.parameters()).detach()]",
+    ],
+    ids=["each", "flat"],
+)
+def test_an_average_that_begins_during_training(now, tmp_path):
+    (tmp_path / "train.py").write_text(LATE.format(now))
+    train, reference = ({"script": [str(tmp_path / "train.py"), rate]} for rate in ("0.5", "0.1"))
+    report = gradaudit.audit(train, reference=reference, backend="eager")
+    assert where(report) == (2, "average[0]", "state")

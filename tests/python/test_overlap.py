@@ -70,8 +70,9 @@ def test_another_sum_of_equal_terms_needs_no_measure_of_rounding(audit):
     [
         f"is_first_try = company() < 3\n{AWAIT_ALL}\nassert not is_first_try, 'port in use'",
         f"{AWAIT_ALL}\nwith contextlib.suppress(Exception): torch.cuda.mem_get_info()",
+        f"is_first_try = company() < 3\n{AWAIT_ALL}\nif is_first_try: sys.exit()",
     ],
-    ids=["it fails", "it asks for the free memory"],
+    ids=["it fails", "it asks for the free memory", "it exits"],
 )
 def test_runs_that_company_may_have_changed_are_made_again(audit, start):
     report, runs = audit(start)

@@ -26,19 +26,22 @@ _CLOSED = (type, ModuleType, torch.optim.Optimizer)
 
 
 class Copies:
-    """A tensor is a copy if it equals a weight when its name is first seen, and then stays one."""
+    """A tensor is a copy if it equals a weight when its name is first seen, and then stays one.
+    It may also have been made before the latest update, from the weights as they were then."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()  # A step may end on autograd's.
         self._outside = {id(f) for f in _callers(sys._getframe()) if source.is_users_frame(f)}
         self._is_copy: dict[str, bool] = {}
+        self._earlier: list[tuple[torch.Size, torch.Tensor]] = []  # The heads of a few weights.
 
     def find(self, weights: Named, watched: Callable[[], set[int]]) -> Named:
         """`watched` gives the storages that are read anyway."""
+        dense = [weight for _, weight in weights if _is_dense(weight)]
         by_shape = defaultdict(list)
-        for _, weight in weights:
-            if _is_dense(weight):
-                by_shape[weight.shape].append(weight)
+        for weight in dense:
+            by_shape[weight.shape].append(weight)
+        by_shape[flat := torch.Size([sum(weight.numel() for weight in dense)])] += dense[:1]
         walk = _Walk(longest=4 * len(weights) + 64)
         groups = [
             [(n, t) for n, t in walk.tensors(value, variable) if t.shape in by_shape]
@@ -49,10 +52,15 @@ class Copies:
         # A loop over a list leaves its last item in a variable of its own.
         for group in sorted(groups, key=len, reverse=True):
             own = [(name, tensor) for name, tensor in group if core.storage_id(tensor) not in taken]
-            self._is_copy |= _judge([one for one in own if one[0] not in self._is_copy], by_shape)
+            if new := [(name, tensor) for name, tensor in own if name not in self._is_copy]:
+                self._is_copy |= _judge(new, by_shape, self._earlier)
             copies = [(name, tensor) for name, tensor in own if self._is_copy[name]]
             taken |= {core.storage_id(tensor) for _, tensor in copies}
             found += copies
+        matrices = [weight for weight in dense if weight.dim() > 1] or dense
+        with internals.unobserved():
+            self._earlier = [(w.shape, _head(w).clone()) for w in matrices[:1] + matrices[-1:]]
+            self._earlier += [(flat, head) for _, head in self._earlier[:1]]
         return found
 
     def _variables(self) -> dict[str, Any]:
@@ -139,22 +147,35 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return is_plain and tensor.is_floating_point() and not (tensor.is_nested or tensor.is_meta)
 
 
-def _judge(named: Named, weights: dict[torch.Size, list[torch.Tensor]]) -> dict[str, bool]:
-    """Zeros and ones are alike by chance, so they count only beside another copy."""
-    if not named:
-        return {}
+def _judge(
+    named: Named,
+    weights: dict[torch.Size, list[torch.Tensor]],
+    earlier: list[tuple[torch.Size, torch.Tensor]],
+) -> dict[str, bool]:
+    """Zeros and ones are alike by chance, so they count only beside another copy. A copy of an
+    earlier weight vouches for its whole container."""
     with internals.unobserved(), syncs_allowed():
         shapes = {tensor.shape for _, tensor in named}
-        known = {(shape, _sample(weight)) for shape in shapes for weight in weights[shape]}
-        alike = {n: sample for n, t in named if (t.shape, sample := _sample(t)) in known}
-    telling = {_container(name) for name, sample in alike.items() if len(set(sample)) > 1}
-    return {name: name in alike and _container(name) in telling for name, _ in named}
+        now = {(shape, _sample(weight)) for shape in shapes for weight in weights[shape]}
+        before = {(shape, _sample(head)) for shape, head in earlier}
+        samples = {name: (tensor.shape, _sample(tensor)) for name, tensor in named}
+    telling = [(_container(name), one) for name, one in samples.items() if len(set(one[1])) > 1]
+    of_now = {container for container, sample in telling if sample in now}
+    of_before = {container for container, sample in telling if sample in before}
+    return {
+        name: _container(name) in of_before or (sample in now and _container(name) in of_now)
+        for name, sample in samples.items()
+    }
 
 
 def _container(name: str) -> str:
     return name.rpartition("[")[0] if name.endswith("]") else name
 
 
+def _head(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().reshape(-1)[:_SAMPLED]
+
+
 def _sample(tensor: torch.Tensor) -> tuple[float, ...]:
     """In bfloat16, since a copy may have another type."""
-    return tuple(tensor.detach().reshape(-1)[:_SAMPLED].bfloat16().tolist())
+    return tuple(_head(tensor).bfloat16().tolist())

@@ -72,7 +72,8 @@ class Overlap:
                     return None
             with suppress(ConfigError, RemoteError):
                 trace = process.trace()
-                if not (trace.facts.failure or process.needs_all_memory):
+                # A script that finds its port taken may also just exit.
+                if trace.facts.watched and not (trace.facts.failure or process.needs_all_memory):
                     return trace
         return None
 
