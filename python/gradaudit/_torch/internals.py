@@ -58,6 +58,12 @@ def is_symbolic_zero(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_zerotensor())
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether it is strided, and has memory. FSDP frees that of tensors which live on."""
+    is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return is_plain and torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and values of a COO tensor, coalesced or not."""
     return tensor._indices(), tensor._values()

@@ -143,8 +143,7 @@ def _closure_of(function: FunctionType) -> list[tuple[str, Any]]:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in _PLAIN and tensor.layout == torch.strided
-    return is_plain and tensor.is_floating_point() and not (tensor.is_nested or tensor.is_meta)
+    return type(tensor) in _PLAIN and tensor.is_floating_point() and internals.has_values(tensor)
 
 
 def _judge(
