@@ -45,7 +45,8 @@ def loss_of(model: Callable[..., torch.Tensor], case: Case) -> torch.Tensor:
 
 
 def build(case: Case) -> nn.Module:
-    return ARCHITECTURES[case.architecture](SIZES[case.size]).to(case.device)
+    with torch.device(case.device):
+        return ARCHITECTURES[case.architecture](SIZES[case.size])
 
 
 def draw_fault(case: Case) -> tuple[list[str], Fault]:
@@ -162,11 +163,8 @@ def main() -> None:
     options = parser.parse_args()
     groups = [[Case(name, options.size, device)] for name in ARCHITECTURES]
     groups += [
-        [
-            Case(name, options.size, device, kind, seed)
-            for seed in range(options.faults)
-            for kind in ("scale", "line")
-        ]
+        [Case(name, options.size, device, kind, seed) for seed in range(options.faults)]
+        for kind in ("scale", "line")
         for name in ARCHITECTURES
     ]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

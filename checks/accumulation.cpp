@@ -26,7 +26,8 @@ class Accumulation {
 
   void run() {
     const Trace& candidate = *baseline_.probed.trace;
-    const bool has_other_reference = audit_.loops.has_other_reference;
+    const bool has_other_reference =
+        audit_.loops.has_other_reference || baseline_.pairing.whole_batch;
     bool accumulates = has_other_reference && candidate.facts.hides_micro_batches;
     for (const Step& step : candidate.steps) {
       const std::vector<Window> windows = find_windows(candidate, step);

@@ -184,8 +184,18 @@ class Comparer {
     if (is_bare() && site.kind != Kind::State && site.kind != Kind::SurvivingGrad) return false;
     if (is_bare() && probed_->one_sided.contains(site)) return false;
     if (absence_is_fault(outcome)) return true;
-    if (!outcome.either().fingerprint.is_zero()) result_.one_sided.insert(site);
+    if (!outcome.either().fingerprint.is_zero() && !is_backup(outcome))
+      result_.one_sided.insert(site);
     return false;
+  }
+
+  // Whether it only holds some of the other run's start state, as a warm-up's backup does.
+  [[nodiscard]] bool is_backup(const Outcome& outcome) const {
+    const Trace& lacking = outcome.reference != nullptr ? candidate_ : reference_;
+    return outcome.site().kind == Kind::State &&
+           std::ranges::any_of(lacking.start, [&outcome](const Record& record) {
+             return record.fingerprint.hash == outcome.either().fingerprint.hash;
+           });
   }
 
   bool absence_is_fault(const Outcome& outcome) {

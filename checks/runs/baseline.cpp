@@ -17,10 +17,13 @@ namespace gradaudit {
 namespace {
 
 // Beside a parity check, the reference may as well be an eager twin that splits each batch alike.
+// So may that of a loop which asks for its role.
 bool is_whole_batch(const Config& config, Loops loops, const Trace& reference,
                     const Trace& candidate) {
-  if (!config.has(Check::Accumulation) || !loops.has_other_reference) return false;
-  return !config.has(Check::Parity) || std::ranges::any_of(candidate.steps, [&](const Step& step) {
+  if (!config.has(Check::Accumulation)) return false;
+  if (!loops.has_other_reference && !reference.facts.asked_role) return false;
+  if (loops.has_other_reference && !config.has(Check::Parity)) return true;
+  return std::ranges::any_of(candidate.steps, [&](const Step& step) {
     const Step* whole = reference.find_step(step.index);
     return whole != nullptr && is_split(*whole, step);
   });
@@ -61,7 +64,7 @@ std::optional<Baseline> run_all(const Config& config, Loops loops, Runs& runs, c
                     .writes = extras.writes,
                     .has_input_grads = extras.anchors,
                     .keep = extras.keep,
-                    .notes_layers = config.has(Check::Accumulation) && loops.has_other_reference};
+                    .notes_layers = config.has(Check::Accumulation)};
   // A script cannot ask `run.is_reference`, so its own torch.compile is turned off for it.
   if (loops.is_script && !loops.has_other_reference &&
       capture_of(config.backend.text) != Capture::Nothing) {

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 import gradaudit
-from loops import assert_bitwise, batches, mlp, sgd, where
+from loops import assert_bitwise, batches, loop, mlp, sgd, where
 
 
 def averaging(hold, is_due, scratch=False):
@@ -63,6 +63,19 @@ def test_it_is_found_before_the_first_compared_step():
 def test_other_tensors_of_a_weights_shape_are_left_alone(device):
     train = averaging(HOLDERS["average[0]"], lambda _: True, scratch=True)
     assert_bitwise(gradaudit.audit(train, device=device))
+
+
+def test_a_backup_that_one_run_makes_is_no_gap():
+    backups = []
+
+    def setup(parts):
+        if not parts.run.is_reference:
+            parts.saved = [weight.detach().clone() for weight in parts.model.parameters()]
+            backups.append(parts.saved)
+
+    report = gradaudit.audit(loop(setup=setup), device="cpu")
+    assert backups
+    assert not any("saved" in gap for gap in report.coverage["not_checked"])
 
 
 def test_the_search_keeps_no_tensor_alive_and_leaves_locals_alone():

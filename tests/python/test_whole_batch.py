@@ -172,3 +172,22 @@ def test_an_allowed_break_hides_no_other_parameters(reference, clips, forgets_fr
     assert [(f.cause, f.step, f.site[0]) for f in report.findings] == expected
     if clips == "a":
         assert [(note.cause, note.site[0]) for note in report.notes] == [("grad_modified", "a")]
+
+
+@pytest.mark.parametrize(("weight", "causes"), [(1 / 4, []), (1, ["grad_scaled"])])
+def test_one_loop_that_takes_the_batch_whole_as_the_reference(weight, causes):
+    def train(run):
+        model = torch.nn.Linear(8, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        run.watch(model, optimizer)
+        parts, factor = (1, 1) if run.is_reference else (4, weight)
+        for x in torch.randn(3, 16, 8):
+            with run.step():
+                optimizer.zero_grad()
+                for part in x.chunk(parts):
+                    (model(part).square().mean() * factor).backward()
+                optimizer.step()
+
+    report = gradaudit.audit(train, check="accumulation", backend="eager", device="cpu")
+    assert report.verdict == ("fail" if causes else "pass"), report
+    assert [finding.cause for finding in report.findings] == causes
