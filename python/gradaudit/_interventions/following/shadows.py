@@ -196,8 +196,12 @@ class Shadows:
             residual = self.residual_of(value)
             dtype = wide if wide and value.dtype in _RESIDUAL_TYPES else value.dtype
             copy = value.to(dtype, copy=residual is not None or id(value) in written)
-            # Half an ulp alone would be rounded away again.
-            return copy if residual is None else copy.add_(residual, alpha=1 if wide else 2)
+            if residual is not None and not wide:
+                # Half an ulp alone would be rounded away again. To double more than that would
+                # compound from one such op to the next.
+                ulp = value.abs() * torch.finfo(value.dtype).eps
+                residual = residual + residual.clamp(-ulp, ulp)
+            return copy if residual is None else copy.add_(residual)
 
         args = tuple(map(convert, call.args))
         kwargs = {key: convert(value) for key, value in call.kwargs.items()}
