@@ -5,6 +5,7 @@
 #include "checks/checks.h"
 #include "checks/report/verdict.h"
 #include "checks/runs/capture_path.h"
+#include "checks/runs/following.h"
 #include "checks/runs/repetition.h"
 #include "checks/runs/rounding.h"
 #include "src/text.h"
@@ -80,7 +81,11 @@ std::optional<Root> Audit::first_difference() {
   const std::optional<Root> root = first_root(baseline());
   // Tapes of runs that were each fed other data would show any fault by chance.
   if (root && (may_be_data(*root, *baseline_) || !explainer().is_certain(*root))) {
-    if (!may_be_rounding(config, *baseline_)) explainer().expect(*root);
+    if (!may_be_rounding(config, *baseline_)) {
+      explainer().expect(*root);
+    } else if (expect_first_look(config, runs, *baseline_)) {
+      explainer().expect(*root, true);
+    }
     allow_for_rounding(config, runs, *baseline_);
   }
   return first_difference_ = first_root(*baseline_);

@@ -95,12 +95,16 @@ const Tape* Explainer::tape(Role role, int step) {
   return entry->second ? &entry->second->tape : nullptr;
 }
 
-void Explainer::expect(const Root& root) const {
+void Explainer::expect(const Root& root, bool with_input_grads) const {
   const Outcome& fault = *root.outcome;
+  const auto announce = [&](RunPlan plan) {
+    plan.probe_input_grads |= with_input_grads;
+    runs_.expect(std::move(plan));
+  };
   for (const Role role : {Role::Reference, root.side->role}) {
-    if (has_use_for_values(fault)) runs_.expect(values_plan(baseline_, role, fault));
     if (has_use_for_tapes(baseline_, root) && !taped_.contains({role, fault.step}))
-      runs_.expect(tape_plan(baseline_, role, fault.step));
+      announce(tape_plan(baseline_, role, fault.step));
+    if (has_use_for_values(fault)) announce(values_plan(baseline_, role, fault));
   }
 }
 

@@ -18,8 +18,8 @@ class Explainer {
 
   Finding explain(const Root& root);
 
-  // Announces the runs that `explain` will ask for.
-  void expect(const Root& root) const;
+  // Announces the runs that `explain` will ask for, also if input gradients are yet to come.
+  void expect(const Root& root, bool with_input_grads = false) const;
 
   // The ops of a step and the one before; null if the runner cannot tape them.
   const Tape* tape(Role role, int step);

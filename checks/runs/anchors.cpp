@@ -1,6 +1,7 @@
 #include "checks/runs/anchors.h"
 
 #include <map>
+#include <span>
 
 #include "src/store/transport.h"
 #include "src/text.h"
@@ -80,6 +81,22 @@ std::vector<Anchoring> plan_windows(const Trace& trace, std::uint64_t bytes) {
   }
   for (Part& part : joined) windows.push_back({trace.steps[0].index, std::move(part.sites)});
   return windows;
+}
+
+Anchoring window_before(const Step& step, const Record& record) {
+  constexpr std::ptrdiff_t kRecords = 24;
+  std::set<std::string> modules;
+  const Record* first = &record - std::min(kRecords, &record - step.records.data());
+  for (const Record& near : std::span(first, &record + 1)) modules.insert(module_of(near.site));
+  const bool is_of_update = record.site.kind == Kind::State;
+  std::set<Site> sites;
+  for (const Record& any : step.records) {
+    const Site& site = any.site;
+    if (!modules.contains(module_of(site)) || (site.kind == Kind::State && !is_of_update)) continue;
+    sites.insert(site);
+    if (site.kind == Kind::Input) sites.insert({site.name, Kind::InputGrad});
+  }
+  return {step.index, std::move(sites)};
 }
 
 RunPlan with_anchors(RunPlan plan, Role side, Anchoring anchoring) {

@@ -13,6 +13,9 @@ namespace gradaudit {
 // of neighbouring modules with their parameters. Nothing for a run without steps.
 std::vector<Anchoring> plan_windows(const Trace& trace, std::uint64_t bytes);
 
+// The modules that run just before a record of the step, and that record's own, up to that step.
+Anchoring window_before(const Step& step, const Record& record);
+
 // `plan`, keeping those anchors. `side` is the one that its run is judged as.
 RunPlan with_anchors(RunPlan plan, Role side, Anchoring anchoring);
 

@@ -1,10 +1,13 @@
 #include "checks/runs/following.h"
 
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <limits>
 #include <map>
 #include <utility>
 
+#include "checks/compare/steps.h"
 #include "checks/runs/anchors.h"
 #include "src/text.h"
 
@@ -49,11 +52,9 @@ class Follower {
   // Doubts from `end` on are left as they are.
   void judge(int end) {
     if (!follow(Yardstick::Eager, anchoring_.last_step)) return;
-    const Facts& facts = side_.trace->facts;
-    const bool is_other_code = !baseline_.pairing.compiles_same_loop || facts.asked_role;
     if (const auto step = last_in_doubt(end)) {
       for (const int dither : {1, 2}) runs_.expect(plan_of(Yardstick::Dithered, *step, dither));
-      if (is_other_code && facts.replays.empty()) follow(Yardstick::Own, *step);
+      if (has_own_rounding()) follow(Yardstick::Own, *step);
     }
     for (int dither = 1; dither <= kDitheredRuns; ++dither) {
       const std::optional<int> step = last_in_doubt(end);
@@ -61,9 +62,21 @@ class Follower {
     }
   }
 
+  // For a fault that is likely to stand: all runs that it then takes.
+  void expect_all() const {
+    const int step = anchoring_.last_step;
+    if (has_own_rounding()) runs_.expect(plan_of(Yardstick::Own, step, 0));
+    for (const int dither : {1, 2}) runs_.expect(plan_of(Yardstick::Dithered, step, dither));
+  }
+
   void expect() const { runs_.expect(plan_of(Yardstick::Eager, anchoring_.last_step, 0)); }
 
  private:
+  [[nodiscard]] bool has_own_rounding() const {
+    const Facts& facts = side_.trace->facts;
+    return (!baseline_.pairing.compiles_same_loop || facts.asked_role) && facts.replays.empty();
+  }
+
   // Nothing after a wrong tensor's step will be asked for, unless the config allows that fault.
   [[nodiscard]] std::optional<int> last_in_doubt(int end) const {
     const std::vector<const LocalJudgement*> wrong = side_.local.ruled(Ruling::Wrong);
@@ -157,6 +170,33 @@ bool differs_too_late(const Baseline& baseline) {
          std::ranges::all_of(baseline.bare.comparison.outcomes, is_alike);
 }
 
+// The reference and the candidate of a first look, in that order.
+std::optional<std::array<RunPlan, 2>> plans_of_first_look(const Config& config,
+                                                          const Baseline& baseline) {
+  constexpr double kLeastError = 1e-3;
+  const std::optional<Root> root = first_root(baseline);
+  if (!root || root->side != &baseline.probed || !config.allow.empty() || baseline.probed.kept ||
+      baseline.loops.anchor_bytes == 0 || baseline.pairing.whole_batch ||
+      baseline.unprobed_facts().failure) {
+    return std::nullopt;
+  }
+  const Outcome& fault = *root->outcome;
+  if (fault.before_step || fault.mismatch != Mismatch::Values) return std::nullopt;
+  const Step& step = *baseline.reference->find_step(fault.step);
+  const double eps = std::max(coarsest_eps(step), baseline.pairing.narrower_eps);
+  if (fault.error <= std::max(kLeastError, 4 * eps) ||
+      !std::all_of(baseline.probed.comparison.outcomes.data(), &fault,
+                   std::mem_fn(&Outcome::bitwise))) {
+    return std::nullopt;
+  }
+  std::array plans{
+      baseline.full_plan(Role::Reference, "reference, with input gradients"),
+      with_anchors(baseline.full_plan(Role::Candidate, "candidate, with anchors at the fault"),
+                   Role::Candidate, window_before(step, *fault.reference))};
+  for (RunPlan& plan : plans) plan.probe_input_grads = true;
+  return plans;
+}
+
 // Then a module outside a window computes with the candidate's state too.
 bool starts_alike(const Side& side) {
   return std::ranges::all_of(side.comparison.outcomes, [](const Outcome& outcome) {
@@ -189,6 +229,36 @@ void judge_side(const Config& config, Runs& runs, const Baseline& baseline, Side
 }
 
 }  // namespace
+
+bool expect_first_look(const Config& config, Runs& runs, const Baseline& baseline) {
+  const auto plans = plans_of_first_look(config, baseline);
+  if (!plans) return false;
+  for (const RunPlan& plan : *plans) runs.expect(plan);
+  return true;
+}
+
+bool stands_at_first_look(const Config& config, Runs& runs, Baseline& baseline) {
+  const auto plans = plans_of_first_look(config, baseline);
+  if (!plans) return false;
+  const auto& [of_reference, of_candidate] = *plans;
+  Baseline look = baseline;
+  look.has_input_grads = true;
+  look.noise = {};
+  look.reference = runs.run(of_reference);
+  if (!has_run(look.reference)) return false;
+  look.probed = {.trace = runs.run(of_candidate), .kept = of_candidate.anchoring};
+  if (!has_run(look.probed.trace) || !look.probed.kept) return false;
+  Follower follower(config, runs, look, look.probed, *look.probed.kept);
+  follower.expect_all();
+  follower.judge(std::numeric_limits<int>::max());
+  look.compare(config);
+  const std::optional<Root> root = first_root(look);
+  if (!root || !root->outcome->is_local) return false;
+  look.replaced.insert(look.replaced.end(), {baseline.reference, baseline.probed.trace});
+  baseline = std::move(look);
+  baseline.compare(config);
+  return true;
+}
 
 bool keep_anchors(const Config& config, Runs& runs, Baseline& baseline) {
   if (baseline.loops.anchor_bytes == 0 || baseline.pairing.whole_batch) return false;

@@ -5,6 +5,14 @@
 
 namespace gradaudit {
 
+// Where all is equal bit for bit up to a tensor that is far off, the modules around it are judged
+// first, which takes few anchors. Returns whether that showed a fault, and only then changes the
+// baseline.
+bool stands_at_first_look(const Config& config, Runs& runs, Baseline& baseline);
+
+// Announces the runs of that look. Returns whether there will be one.
+bool expect_first_look(const Config& config, Runs& runs, const Baseline& baseline);
+
 // Returns whether there are anchors to judge by. It may replace the baseline's runs with ones that
 // keep them.
 bool keep_anchors(const Config& config, Runs& runs, Baseline& baseline);

@@ -179,7 +179,7 @@ void allow_for_rounding(const Config& config, Runs& runs, Baseline& baseline) {
   } else if (!may_be_rounding(config, baseline)) {
     return;
   }
-  if (baseline.unrepeated) return;
+  if (baseline.unrepeated || stands_at_first_look(config, runs, baseline)) return;
   if (!starts_apart(config, baseline) && keep_anchors(config, runs, baseline)) {
     const std::optional<Anchoring>& kept = baseline.probed.kept;
     if (kept && kept->last_step < baseline.reference->steps.back().index)

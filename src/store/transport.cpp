@@ -1,5 +1,7 @@
 #include "src/store/transport.h"
 
+#include <bit>
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "src/store/step_file.h"
@@ -17,9 +19,19 @@ struct nlohmann::adl_serializer<std::optional<Value>> {
 
 template <>
 struct nlohmann::adl_serializer<gradaudit::SharedSketch> {
-  static void to_json(json& out, const gradaudit::SharedSketch& sketch) { out = *sketch; }
+  // As bytes, since a tape has tens of thousands. Most sketches of masks are all zeros.
+  static void to_json(json& out, const gradaudit::SharedSketch& sketch) {
+    using Bytes = std::array<std::uint8_t, sizeof(gradaudit::Sketch)>;
+    if (*sketch == gradaudit::Sketch{}) return;
+    const auto bytes = std::bit_cast<Bytes>(*sketch);
+    out = json::binary({bytes.begin(), bytes.end()});
+  }
   static void from_json(const json& in, gradaudit::SharedSketch& sketch) {
-    sketch = gradaudit::SharedSketch(in.get<gradaudit::Sketch>());
+    if (in.is_null()) return;
+    gradaudit::Sketch values{};
+    const json::binary_t& bytes = in.get_binary();
+    std::memcpy(values.data(), bytes.data(), std::min(bytes.size(), sizeof values));
+    sketch = gradaudit::SharedSketch(values);
   }
 };
 

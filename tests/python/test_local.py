@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import gradaudit
 from architectures import ARCHITECTURES, RmsNorm, Size, batch_for
 from gradaudit._audit.audit import run_audit
+from gradaudit._interventions.following import kinds_of_ops
 from gradaudit._run import anchors
 from loops import assert_inconclusive, where
 from planting import Fault, plant
@@ -257,6 +258,24 @@ def test_anchors_serve_wherever_they_lie(has_room, device, monkeypatch):
     train = training(with_faults(Fault("head", "backward", 1.01)))
     report = gradaudit.audit(train, backend="eager", device=device)
     assert where(report) == (0, "head", "input_grad")
+
+
+def test_a_large_fault_after_equal_bits_is_judged_where_it_lies():
+    fault = Fault(UP, "backward", 1.5)
+    report, runs = runs_of(training(lambda model: plant(model, [UP], fault)), backend="eager")
+    assert where(report) == (0, UP, "input_grad")
+    assert report.findings[0].evidence["factor"] == pytest.approx(1.5, rel=0.01)
+    assert [run for run in runs if "with anchors" in run] == [
+        "candidate, with anchors at the fault"
+    ]
+
+
+def test_rounding_does_not_compound_over_kernels_that_refuse_a_wider_type(monkeypatch):
+    monkeypatch.setattr(kinds_of_ops, "may_be_widened", lambda call: "attention" not in call.name)
+    monkeypatch.setitem(globals(), "SIZE", SIZE._replace(layers=8))
+    report = audit(training(steps=1))
+    report.assert_ok()
+    assert report.coverage["bare_sensitivity"] < 0.15
 
 
 def test_a_full_disk_leaves_the_judging_to_noise(monkeypatch):

@@ -1,7 +1,7 @@
 """Makes the runs that an audit has announced beside the one that it is waiting for."""
 
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gradaudit._errors import ConfigError, RemoteError
@@ -12,7 +12,7 @@ from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.scripts.server import Servers, terminating_as_on_ctrl_c
 from gradaudit._runners.setup import Setup
 
-_MOST_JOBS = 6
+_MOST_JOBS = 8
 _CORES_FOR_A_JOB = 2
 _SECONDS_BETWEEN_LOOKS = 0.02
 
@@ -34,6 +34,7 @@ class Overlap:
         self._jobs = _jobs_for(setup)
         self._least_free = memory.free_on_host() // 2
         self._announced: dict[bytes, _Announced] = {}
+        self._taken: list[ScriptProcess] = []  # They may not have ended yet.
         self._has_overlapped = False
         self._has_batches = False  # The first run that shares them saves them for the others.
 
@@ -61,12 +62,15 @@ class Overlap:
     def close(self) -> None:
         for key in list(self._announced):
             self._drop(key)
+        while self._taken:
+            self._taken.pop().close()
 
     def _await(self, process: ScriptProcess) -> core.Trace | None:
-        with terminating_as_on_ctrl_c(), closing(process):
+        self._taken.append(process)
+        with terminating_as_on_ctrl_c():
             while True:
                 self._fill_jobs()
-                if process.has_ended(within=_SECONDS_BETWEEN_LOOKS):
+                if process.has_result() or process.has_ended(within=_SECONDS_BETWEEN_LOOKS):
                     break
                 if memory.free_on_host() < self._least_free:
                     return None
@@ -78,6 +82,9 @@ class Overlap:
         return None
 
     def _fill_jobs(self) -> None:
+        for process in [process for process in self._taken[:-1] if process.has_ended()]:
+            self._taken.remove(process)
+            process.close()
         runs = self._announced.values()
         busy = 1 + sum(not run.process.has_ended() for run in runs if run.process)
         for run in [run for run in runs if not run.process][: max(self._jobs - busy, 0)]:

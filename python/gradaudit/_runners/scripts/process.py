@@ -61,9 +61,13 @@ class ScriptProcess:
         poll.register(self._channel, select.POLLIN)
         return bool(poll.poll(1000 * within))
 
+    def has_result(self) -> bool:
+        """To give back a GPU then takes it about a second more."""
+        return (self._folder / RESULT).exists()
+
     def trace(self) -> core.Trace:
-        """Waits for it."""
-        status = self._server.status_of(self._channel)
+        """Waits for its end, unless it has a result."""
+        status = 0 if self.has_result() else self._server.status_of(self._channel)
         name, said = self._script.path.name, _end_of(self._folder / OUTPUT)
         if self._guard and status == shield.CANNOT_START:
             raise ConfigError(
@@ -72,7 +76,7 @@ class ScriptProcess:
                 "GRADAUDIT_SHIELD=off"
             )
         said = f"The end of its output:\n{said}\n\n" if said else ""
-        if not (self._folder / RESULT).exists():
+        if not self.has_result():
             how = f"was ended by {signal.strsignal(-status)!r}" if status < 0 else "ended abruptly"
             raise RemoteError(f"{name} {how}, with status {status}. {said}".strip())
         result: Result = pickle.loads((self._folder / RESULT).read_bytes())
@@ -84,6 +88,8 @@ class ScriptProcess:
         return core.unpack_trace(result.trace)
 
     def close(self) -> None:
+        if self.has_result():
+            self.has_ended(within=_SECONDS_TO_END)  # It may clean up after itself.
         with self._channel, suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
             self.has_ended(within=_SECONDS_TO_END)
