@@ -34,13 +34,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = "large" if torch.cuda.is_available() else "small"
     parser.add_argument("--size", choices=SIZES, default=default)
-    parser.add_argument("--eager", action="store_true", help="leave out the compiled audits")
-    chosen = parser.parse_args()
-    size = chosen.size
+    size = parser.parse_args().size
     against = ["--reference", size]
     rows = {
         "passing bit for bit": (against, ["--log"], 0),
-        "failing, with its cause": (against, ["--keep-gradients"], 1),
+        "failing, with gradients that are never cleared": (against, ["--keep-gradients"], 1),
         "failing in a backward, which is judged locally": (against, ["--sum"], 1),
         "compiled, from an empty cache": ([], ["--compile"], 0),
         "compiled, from a warm one": ([], ["--compile"], 0),
@@ -49,8 +47,6 @@ def main() -> None:
     with TemporaryDirectory() as plain_cache, TemporaryDirectory() as audit_cache:
         seconds([SCRIPT, size], plain_cache)  # The first import reads torch from the disk.
         for name, (options, flags, status) in rows.items():
-            if chosen.eager and "--compile" in flags:
-                continue
             plain = seconds([SCRIPT, size, *flags], plain_cache)
             audited = seconds([*AUDIT, *options, SCRIPT, size, *flags], audit_cache, status)
             print(
