@@ -25,9 +25,8 @@ START = -1  # In place of a step: the state before the first compared one.
 
 _ALIGNMENT = 64
 _STAGING_BYTES = 32 << 20
-_FREE_SHARE = (
-    0.6  # Of a GPU. The run that follows anchors needs about twice the candidate's memory.
-)
+# Of a GPU. The run that follows anchors needs about twice the candidate's memory.
+_FREE_SHARE = 0.6
 
 # A record's name, kind, type and shape, and which of the distinct tensors it has.
 _Index = list[tuple[str, int, str, list[int], int]]

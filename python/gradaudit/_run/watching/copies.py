@@ -6,8 +6,9 @@ Other tensors there may hold a time or unwritten memory, or mean something else 
 import inspect
 import sys
 import threading
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -31,7 +32,8 @@ class Copies:
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()  # A step may end on autograd's.
-        self._outside = {id(f) for f in _callers(sys._getframe()) if source.is_users_frame(f)}
+        callers = traceback.walk_stack(sys._getframe())
+        self._outside = {id(frame) for frame, _ in callers if source.is_users_frame(frame)}
         self._is_copy: dict[str, bool] = {}
         self._earlier: list[tuple[torch.Size, torch.Tensor]] = []  # The heads of a few weights.
 
@@ -65,7 +67,7 @@ class Copies:
 
     def _variables(self) -> dict[str, Any]:
         variables: dict[str, Any] = {}
-        for frame in _callers(sys._current_frames()[self._thread]):
+        for frame, _ in traceback.walk_stack(sys._current_frames()[self._thread]):
             if id(frame) in self._outside:
                 break
             if source.is_users_frame(frame):
@@ -109,12 +111,6 @@ class _Walk:
         if issubclass(kind, torch.nn.Module):
             attributes = [(key, item) for key, item in attributes if not key.startswith("_")]
         return [(f".{key}", item) for key, item in attributes]
-
-
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:

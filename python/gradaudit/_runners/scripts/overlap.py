@@ -40,9 +40,9 @@ class Overlap:
 
     def expect(self, script: Script, plan: core.RunPlan) -> None:
         can_begin = self._jobs > 1 and (self._has_batches or not plan.shares_batches)
-        if can_begin and core.pack_plan(plan) not in self._announced:
+        if can_begin and (key := core.pack_plan(plan)) not in self._announced:
             self._drop_users_of_anchors(plan)
-            self._announced[core.pack_plan(plan)] = _Announced(script, plan)
+            self._announced[key] = _Announced(script, plan)
 
     def answer(self, script: Script, plan: core.RunPlan) -> core.Trace:
         if plan.shares_batches and not self._has_batches:

@@ -42,15 +42,12 @@ class ScriptProcess:
         is_shown = store_in is not None and plan.jitter is None
         self._script = script
         self._folder = folder = Path(tempfile.mkdtemp(dir=setup.scratch))
-        self._guard = None
-        if shield.is_wanted() and not is_shown:
-            store = shield.empty_store(
-                *((setup.scratch, exchange.gather) if exchange else (folder,))
-            )
-            own = [setup.scratch, *([store_in.parent] if store_in else [])]
-            self._guard = shield.for_run(script, store, own)
+        self._is_shielded = shield.is_wanted() and not is_shown
+        guard = (
+            _shield_for(setup, script, folder, exchange, store_in) if self._is_shielded else None
+        )
         packed, ports = core.pack_plan(plan), _new_port(exchange)
-        job = Job(setup, script, packed, store_in, ports, is_shown, self._guard, is_ahead)
+        job = Job(setup, script, packed, store_in, ports, is_shown, guard, is_ahead)
         (folder / JOB).write_bytes(pickle.dumps(job))
         self._server = servers.start(script.folder, hides_gpus=setup.config.device.text == "cpu")
         self._channel = self._server.begin(folder)
@@ -69,7 +66,7 @@ class ScriptProcess:
         """Waits for its end, unless it has a result."""
         status = 0 if self.has_result() else self._server.status_of(self._channel)
         name, said = self._script.path.name, _end_of(self._folder / OUTPUT)
-        if self._guard and status == shield.CANNOT_START:
+        if self._is_shielded and status == shield.CANNOT_START:
             raise ConfigError(
                 f"cannot keep {name} from changing your files ({said}). That needs ptrace and "
                 "seccomp, and no debugger. If the script may write as it likes in every run, set "
@@ -93,9 +90,8 @@ class ScriptProcess:
         with self._channel, suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
             self.has_ended(within=_SECONDS_TO_END)
-        shutil.rmtree(
-            self._folder, ignore_errors=True
-        )  # What is left goes with the scratch folder.
+        # What is left goes with the scratch folder.
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def run_in_process(
@@ -111,6 +107,17 @@ def run_in_process(
         closing(ScriptProcess(setup, script, plan, servers, exchange, store_in)) as process,
     ):
         return process.trace()
+
+
+def _shield_for(
+    setup: Setup, script: Script, folder: Path, exchange: Exchange | None, store_in: Path | None
+) -> shield.Shield:
+    """Ranks share one store. Any other run has one in its own `folder`, since runs may overlap."""
+    if exchange:
+        store = shield.empty_store(setup.scratch, exchange.gather)
+    else:
+        store = shield.empty_store(folder)
+    return shield.for_run(script, store, [setup.scratch, *([store_in.parent] if store_in else [])])
 
 
 def _end_of(path: Path) -> str:
