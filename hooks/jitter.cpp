@@ -1,19 +1,20 @@
 #include "hooks/jitter.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <set>
 #include <string>
 
+#include "hooks/shake.h"
 #include "hooks/tensors.h"
 #include "src/scalar.h"
 
@@ -68,71 +69,53 @@ double amplitude(std::string_view name, const std::vector<at::Tensor>& inputs,
   return std::max(ulps * info(dtype).eps, rounding_eps(name, output));
 }
 
-// The floating-point inputs that can take part in arithmetic with `wide`.
-std::vector<at::Tensor> operands(std::vector<at::Tensor> inputs, const at::Tensor& wide) {
-  std::erase_if(inputs, [&wide](const at::Tensor& input) {
-    return why_unreadable(input) || !input.is_floating_point() || input.element_size() < 2 ||
-           input.device() != wide.device() || input.numel() == 0;
-  });
-  return inputs;
+bool can_be_shaken(const at::Tensor& tensor) {
+  return !why_unreadable(tensor) && !is_lazy(tensor) && tensor.numel() > 0 &&
+         tensor.is_floating_point() && tensor.element_size() >= 2;
 }
 
-// Up to which magnitude whole numbers stay, and no value crosses one, so that masks, counts and
-// probabilities remain what they are. In a narrow type, large values are whole by rounding alone:
-// there, a count is known by its whole inputs.
-at::Tensor bound_of_counts(const std::vector<at::Tensor>& inputs, double size,
-                           const at::Tensor& wide) {
-  if (size < info(DType::Float16).eps) return wide.new_full({}, 1 / (16 * size));
-  at::Tensor bound = wide.new_full({}, 1 / size);
-  for (const at::Tensor& input : operands(inputs, wide))
-    bound = bound.where(input.eq(input.round()).all(), 1);
-  return bound;
-}
+// Reads an op's inputs once for all its results on one device, and only if one needs that.
+class InputSurveys {
+ public:
+  InputSurveys(const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& results)
+      : inputs_(inputs),
+        results_(std::ssize(results)),
+        has_half_(std::ranges::any_of(results, [](const at::Tensor& result) {
+          return c10::toRealValueType(result.scalar_type()) == at::kHalf;
+        })) {}
 
-constexpr double kSmallestNormalHalf = 0x1p-14;
-
-// Among values that are all below float16's normal range, a zero has most likely underflowed. If
-// all are zero, the product of the op's inputs tells how large they could have been.
-at::Tensor has_underflowed(const std::vector<at::Tensor>& inputs, const at::Tensor& magnitude) {
-  at::Tensor product = magnitude.new_ones({});
-  for (const at::Tensor& input : operands(inputs, magnitude))
-    product.mul_(input.abs().max().to(at::kFloat));
-  at::Tensor largest = magnitude.max();
-  largest = largest.where(largest.ne(0), product);
-  return largest.gt(0).logical_and_(largest.lt(kSmallestNormalHalf));
-}
-
-at::Tensor pattern_for(const at::Tensor& wide, std::uint64_t seed) {
-  auto& hooks = at::globalContext();
-  at::Generator generator =
-      wide.is_cuda()
-          ? hooks.getAcceleratorHooksInterface(at::kCUDA).getNewGenerator(wide.device().index())
-          : at::detail::createCPUGenerator();
-  generator.set_current_seed(seed);
-  return at::empty(wide.sizes(), wide.options()).uniform_(-1, 1, generator);
-}
-
-void shake(const at::Tensor& tensor, const std::vector<at::Tensor>& inputs, double size,
-           std::uint64_t seed, bool mirrored) {
-  constexpr double kLargestHalf = 65504;
-  const bool is_half = tensor.scalar_type() == at::kHalf;
-  const at::Tensor wide = tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
-  const at::Tensor magnitude = wide.abs();
-  at::Tensor stays = wide.isfinite().logical_not_();
-  // A backward has no attention masks, and a scaled gradient may be as large as one.
-  if (torch::autograd::get_current_graph_task_id() == -1 || at::GradMode::is_enabled()) {
-    stays.logical_or_(wide.le(is_half ? format::kHalfMaskLimit : format::kUsualMaskLimit));
+  // Each result is asked for once.
+  Surveys with(const at::Tensor& result) {
+    if (!memory_.defined() || memory_.device() != result.device()) read_on(result.device());
+    ++surveys_.of_result;
+    if (result.scalar_type() == at::kHalf) survey(result, nullptr, surveys_.of_result);
+    return surveys_;
   }
-  // Below its normal range, a type's spacing no longer shrinks with the value.
-  const at::Tensor reach = is_half ? magnitude.clamp_min(kSmallestNormalHalf) : magnitude;
-  at::Tensor moved = pattern_for(wide, seed).mul_(mirrored ? -size : size).mul_(reach).add_(wide);
-  at::Tensor is_bounded = magnitude.le(bound_of_counts(inputs, size, wide));
-  if (is_half) {
-    is_bounded.logical_and_(has_underflowed(inputs, magnitude).logical_not_());
-    moved.clamp_(-kLargestHalf, kLargestHalf);
+
+ private:
+  void read_on(at::Device device) {
+    memory_ = at::zeros({1 + std::ssize(inputs_) + results_}, at::dtype(at::kFloat).device(device));
+    auto* numbers = memory_.mutable_data_ptr<float>();
+    surveys_ = {numbers, numbers + 1, 0, numbers + inputs_.size()};
+    for (const at::Tensor& input : inputs_) {
+      if (!can_be_shaken(input) || input.device() != device) continue;
+      float* largest = surveys_.of_inputs + surveys_.inputs++;
+      survey(input, surveys_.has_fraction, has_half_ ? largest : nullptr);
+    }
   }
-  moved = moved.clamp(wide.floor(), wide.ceil()).where(is_bounded, moved);
-  tensor.copy_(wide.where(stays, moved));
+
+  const std::vector<at::Tensor>& inputs_;
+  const std::int64_t results_;
+  const bool has_half_;
+  at::Tensor memory_;
+  Surveys surveys_;
+};
+
+// A backward has no attention masks, and a scaled gradient may be as large as one.
+double mask_limit_of(const at::Tensor& tensor) {
+  if (torch::autograd::get_current_graph_task_id() != -1 && !at::GradMode::is_enabled())
+    return -std::numeric_limits<double>::infinity();
+  return tensor.scalar_type() == at::kHalf ? format::kHalfMaskLimit : format::kUsualMaskLimit;
 }
 
 }  // namespace
@@ -167,15 +150,20 @@ void jitter(std::string_view name, const std::vector<at::Tensor>& inputs,
   // A copy that narrows its type rounds, and a compiler may leave that out.
   const bool copies = name == "_to_copy" || name == "copy_";
   if (is_exact(name) && !copies) return;
+  InputSurveys surveys(inputs, outputs);
   for (const at::Tensor& output : outputs) {
     ++seed;
-    if (why_unreadable(output) || output.numel() == 0 || is_lazy(output)) continue;
+    if (why_unreadable(output) || is_lazy(output)) continue;
     const at::Tensor real = output.is_complex() ? at::view_as_real(output) : output;
-    if (!real.is_floating_point() || real.element_size() < 2) continue;
+    if (!can_be_shaken(real) || at::has_internal_overlap(real) == at::MemOverlap::Yes) continue;
     if (copies && (inputs.empty() || inputs.back().element_size() <= output.element_size()))
       continue;
-    if (at::has_internal_overlap(real) == at::MemOverlap::Yes) continue;
-    shake(real, inputs, std::max(amplitude(name, inputs, real), least_eps), seed, mirrored);
+    const double size = std::max(amplitude(name, inputs, real), least_eps);
+    shake(real, {.size = mirrored ? -size : size,
+                 .seed = seed,
+                 .mask_limit = mask_limit_of(real),
+                 .is_half = real.scalar_type() == at::kHalf,
+                 .surveys = size < info(DType::Float16).eps ? Surveys() : surveys.with(real)});
   }
 }
 

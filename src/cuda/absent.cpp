@@ -3,6 +3,7 @@
 
 #include "src/cuda/device_log.h"
 #include "src/cuda/inspection.h"
+#include "src/cuda/shake.h"
 
 namespace gradaudit::cuda {
 namespace {
@@ -32,6 +33,14 @@ Graph graph_being_captured(Stream /*stream*/) {
 }
 
 void write_verbose_dump(Graph /*graph*/, const std::string& /*path*/) {
+  refuse();
+}
+
+void survey(const View& /*view*/, float* /*has_fraction*/, float* /*largest*/, Stream /*stream*/) {
+  refuse();
+}
+
+void shake(const View& /*view*/, const Shake& /*settings*/, Stream /*stream*/) {
   refuse();
 }
 

@@ -10,7 +10,9 @@ from torch.nn import functional as F
 import gradaudit
 import ordinary
 from false_alarms import Case, audit
+from gradaudit._native import core
 from gradaudit._run import anchors
+from gradaudit._torch.ops import HandingMode
 from loops import adam, loop, mlp, where
 
 
@@ -168,3 +170,43 @@ def test_a_loop_that_cannot_bear_noise_fails_only_beyond_doubt(scale, verdict, m
     report = gradaudit.audit(loop(loss=loss), backend="eager", device="cpu")
     assert report.verdict == verdict, report
     assert "in a noise run, the loop raised AssertionError" in str(report)
+
+
+def jittered(op, *tensors, mirrored=False):
+    def handle(call):
+        result = call.run()
+        core.jitter(call, call.outputs(result), 7, mirrored, 0)
+        return result
+
+    with HandingMode(handle):
+        return op(*tensors)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_jitter_is_small_mirrored_and_the_same_for_any_layout(dtype, device):
+    x = (torch.rand(300, 70, generator=torch.Generator().manual_seed(0)) + 2.1).to(
+        device, dtype
+    ) / 7
+    exact, eps = (x + x).double(), torch.finfo(dtype).eps
+    up, down = (jittered(torch.add, x, x, mirrored=m).double() - exact for m in (False, True))
+    assert (up.abs() <= (1.5 if x.element_size() == 2 else 4.5) * eps * exact).all()
+    assert (up != 0).float().mean() > 0.5
+    assert (up + down).abs().max() <= eps / 2
+    crosswise = x.T.contiguous().T
+    assert torch.equal(jittered(torch.add, crosswise, crosswise).double() - exact, up)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_jitter_leaves_counts_masks_and_infinities(dtype, device):
+    mask = torch.finfo(dtype).min
+    x = torch.tensor([0, 1, 5, 100, mask, torch.inf] * 50, dtype=dtype, device=device)
+    assert torch.equal(jittered(torch.add, x, torch.zeros_like(x)), x)
+    if dtype != torch.float32:  # A sum of fractions is no count.
+        halves = torch.full((300,), 50.5, dtype=dtype, device=device)
+        assert (jittered(torch.add, halves, halves) != 101).any()
+
+
+def test_jitter_moves_zeros_that_have_underflowed(device):
+    tiny = torch.full((300,), 1e-4, dtype=torch.float16, device=device)
+    assert jittered(torch.mul, tiny, tiny).any()
+    assert not jittered(torch.mul, tiny, torch.zeros_like(tiny)).any()

@@ -25,6 +25,8 @@ def jittered(run: OpenRun, jitter: core.Jitter) -> Iterator[None]:
 
 
 class _Results(OpMode):
+    skips_views = True
+
     def __init__(self, jitter: core.Jitter, current_step: Callable[[], int | None]) -> None:
         super().__init__()
         self._jitter = jitter
