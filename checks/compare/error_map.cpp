@@ -61,6 +61,15 @@ AxisError along_axis(const std::vector<float>& squares, double unit, const Shape
   return result;
 }
 
+// Their sum. A NaN, which marks a difference without a size, becomes a trace after it has counted.
+double settle(std::span<float> squares) {
+  double sum = 0;
+  for (const float square : squares) sum += square;
+  if (std::isnan(sum))
+    std::ranges::replace_if(squares, [](float x) { return std::isnan(x); }, kTrace);
+  return sum;
+}
+
 ErrorTiles empty_tiles(std::int64_t rows, std::int64_t columns) {
   ErrorTiles tiles{parts(rows, kMostTileRows), parts(columns, kMostTileColumns)};
   tiles.error.assign(parts(rows, tiles.rows), std::vector<double>(parts(columns, tiles.columns)));
@@ -96,11 +105,18 @@ ErrorMap map_errors(const Record& reference, const Record& candidate) {
   map.tiles = empty_tiles(map.elements / width, width);
   for_each_scalar(reference, candidate, [&](std::size_t index, double left, double right) {
     if (same_value(left, right)) return;
-    const double scaled = std::isfinite(right - left) ? (right - left) / unit : 0;
-    squares[index] = std::max(static_cast<float>(scaled * scaled), kTrace);
-    map.tiles.error[index / width / map.tiles.rows][index % width / map.tiles.columns] +=
-        std::isfinite(right - left) ? squares[index] : INFINITY;
+    const double scaled = (right - left) / unit;
+    squares[index] =
+        std::isfinite(right - left) ? std::max(static_cast<float>(scaled * scaled), kTrace) : NAN;
   });
+  for (std::int64_t row = 0; row < map.elements / width; ++row) {
+    std::span<float> rest = std::span(squares).subspan(row * width, width);
+    for (double& error : map.tiles.error[row / map.tiles.rows]) {
+      const auto count = std::min<std::size_t>(map.tiles.columns, rest.size());
+      error += settle(rest.first(count));
+      rest = rest.subspan(count);
+    }
+  }
   for (std::vector<double>& row : map.tiles.error) {
     for (double& error : row) error = std::isfinite(error) ? std::sqrt(error) * unit : INFINITY;
   }

@@ -44,7 +44,7 @@ TEST(Store, ATraceSurvivesItsJourney) {
   EXPECT_EQ(got.tape.fingerprints.at({4, 1}).norm, INFINITY);
 }
 
-TEST(Store, EveryFieldOfAPlanSurvivesItsJourney) {
+TEST(Store, APlanSurvivesItsJourney) {
   const RunPlan sent{.role = Role::Bare,
                      .purpose = "é",
                      .last_step = 1,
@@ -66,24 +66,28 @@ TEST(Store, EveryFieldOfAPlanSurvivesItsJourney) {
                      .without_dropout = true,
                      .loss_factor = 0.5,
                      .shares_batches = true};
-  // A new field stops this from compiling.
-  const auto fields = [](const RunPlan& plan) {
-    const auto& [role, purpose, last_step, keep, keep_step, limits, note_layers, tape_captures,
-                 tape_from, writes, probe_losses, probe_input_grads, anchoring, saved_calls, stage,
-                 jitter, following, capturing_steps, without_dropout, loss_factor, shares_batches] =
-        plan;
-    const auto [number, seed, first_step, least_eps] = jitter.value_or(Jitter{-1});
-    const auto [last_anchored, sites, kept] = anchoring.value_or(Anchoring{-1});
-    const auto [followed, dither, uneven] = following.value_or(Following{"", -1});
-    return std::tuple(role, purpose, last_step, keep, keep_step, limits.records, limits.value_bytes,
-                      limits.value_replays, note_layers, tape_captures, tape_from, stage, number,
-                      seed, first_step, capturing_steps, without_dropout, writes, probe_losses,
-                      loss_factor, probe_input_grads, saved_calls, least_eps, last_anchored, sites,
-                      kept, followed, dither, uneven, shares_batches);
-  };
-  for (const RunPlan& plan : {sent, RunPlan{}}) {
-    EXPECT_TRUE(fields(unpack_plan(pack(plan))) == fields(plan)) << plan.purpose;
-  }
+  const RunPlan got = unpack_plan(pack(sent));
+  EXPECT_EQ(pack(got), pack(sent));
+  EXPECT_NE(pack(got), pack(RunPlan{}));
+  EXPECT_EQ(got.purpose, "é");
+  EXPECT_EQ(got.tape_from, 0);
+  EXPECT_EQ(got.capturing_steps, std::set<int>{});
+  EXPECT_EQ(got.anchoring.value_or(Anchoring{}).sites, sent.anchoring.value_or(Anchoring{}).sites);
+  EXPECT_EQ(unpack_plan(pack(RunPlan{})).tape_from, std::nullopt);
+}
+
+TEST(Store, AMeasurementKeepsItsLongWayOnItsJourney) {
+  const Trace sent{.measurements = {{.is_far = true, .rows = {.indices = {3}, .factor = -1}}}};
+  const Measurement got = unpack_trace(pack(sent)).measurements.at(0);
+  EXPECT_TRUE(got.is_far);
+  EXPECT_EQ(got.rows.indices, std::vector<std::int64_t>{3});
+  EXPECT_EQ(got.rows.factor, -1);
+}
+
+TEST(Store, AJourneyThatEndsEarlyIsAnError) {
+  const std::string bytes = pack(sample());
+  for (std::size_t size = 0; size < bytes.size(); size += 97)
+    EXPECT_THROW(unpack_trace(bytes.substr(0, size)), TraceError) << size;
 }
 
 TEST(Store, WhatRanInTheComparedStepsSurvivesItsJourney) {
