@@ -1,6 +1,7 @@
 #include "checks/runs/baseline.h"
 
 #include <algorithm>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <unordered_set>
 #include <utility>
@@ -201,6 +202,10 @@ Baseline run_baseline(const Config& config, Loops loops, Runs& runs) {
     baseline.unrepeated = find_unrepeated(config, *untouched, *baseline.reference);
   }
   return baseline;
+}
+
+bool Root::is_first_difference() const {
+  return std::all_of(side->comparison.outcomes.data(), outcome, std::mem_fn(&Outcome::bitwise));
 }
 
 std::optional<Root> first_root(const Baseline& baseline) {

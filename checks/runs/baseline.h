@@ -87,6 +87,9 @@ Baseline run_baseline(const Config& config, Loops loops, Runs& runs);
 struct Root {
   const Side* side;
   const Outcome* outcome;
+
+  // Whether all before it is equal bit for bit, so that it inherits no rounding.
+  [[nodiscard]] bool is_first_difference() const;
 };
 
 // The earlier of the two sides' first faults; the probed run's if they are in one step.

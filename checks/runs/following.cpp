@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <limits>
 #include <map>
 #include <utility>
@@ -184,9 +183,7 @@ std::optional<std::array<RunPlan, 2>> plans_of_first_look(const Config& config,
   if (fault.before_step || fault.mismatch != Mismatch::Values) return std::nullopt;
   const Step& step = *baseline.reference->find_step(fault.step);
   const double eps = std::max(coarsest_eps(step), baseline.pairing.narrower_eps);
-  if (fault.error <= std::max(kLeastError, 4 * eps) ||
-      !std::all_of(baseline.probed.comparison.outcomes.data(), &fault,
-                   std::mem_fn(&Outcome::bitwise))) {
+  if (fault.error <= std::max(kLeastError, 4 * eps) || !root->is_first_difference()) {
     return std::nullopt;
   }
   std::array plans{

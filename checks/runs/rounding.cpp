@@ -1,7 +1,6 @@
 #include "checks/runs/rounding.h"
 
 #include <algorithm>
-#include <functional>
 #include <limits>
 #include <span>
 
@@ -37,7 +36,7 @@ bool is_other_sum(const Root& root) {
   return fault.site().kind == Kind::AccumulatedGrad && fault.mismatch == Mismatch::Values &&
          fault.error > kLeastError && !before.empty() &&
          before.back().site() == Site{fault.site().name, Kind::ParamGrad} &&
-         std::ranges::all_of(before, &Outcome::bitwise);
+         root.is_first_difference();
 }
 
 class Rounding {
@@ -66,6 +65,10 @@ class Rounding {
       const int ahead = reaches.empty() ? 2 : 2 * (kNoisePairs - static_cast<int>(covering));
       for (int more = 1; more < ahead; ++more) runs_.expect(plan_of(first + more, last_step));
       if (!add_run(first, last_step)) break;
+      if (reaches.empty()) {  // A mirrored run would only widen the limits.
+        compare_again();
+        if (!step_in_doubt()) break;
+      }
       const bool has_pair = add_run(first + 1, last_step);
       reaches.push_back(last_step.value_or(std::numeric_limits<int>::max()));
       compare_again();
@@ -158,8 +161,7 @@ bool may_be_rounding(const Config& config, const Baseline& baseline) {
   if (is_other_sum(*root)) return false;
   // Nothing has rounded otherwise that could have changed the data.
   if (is_other_data(fault, *baseline.reference) &&
-      root->side->trace->facts.compilation.graphs == 0 &&
-      std::all_of(root->side->comparison.outcomes.data(), &fault, std::mem_fn(&Outcome::bitwise))) {
+      root->side->trace->facts.compilation.graphs == 0 && root->is_first_difference()) {
     return false;
   }
   const std::optional<Tolerance> tolerance = select(config, fault.site());

@@ -48,7 +48,7 @@ def test_the_twin_passes(cause, bug, device):
     [
         (scheduled_rate, True, []),
         (scheduled_rate, False, ["eager's ops", "the candidate's ops", *VALUES]),
-        (grad_scaled.no_division, True, ["reference, again", "noise run 1", "noise run 2"]),
+        (grad_scaled.no_division, True, ["reference, again", "noise run 1"]),
         (grad_scaled.no_division, False, ["the candidate's ops"]),
     ],
 )

@@ -47,10 +47,19 @@ void fork(const RunPlan& plan, Trace& trace, float factor) {
   if (plan.jitter) scale_steps(trace, 1.001F);
 }
 
-TEST_F(Running, OnePairOfNoiseRunsExcusesRounding) {
+TEST_F(Running, OneNoiseRunExcusesRounding) {
   const Report report = off_by(1.002F);
   EXPECT_EQ(report.summary, "within tolerance in 4 steps; an error of 0.41% would have shown");
   EXPECT_NEAR(report.sensitivity, 0.004, 0.001);
+  EXPECT_EQ(noise_runs(), "0");
+}
+
+TEST_F(Running, ItsMirrorImageFollowsWhileAnythingIsInDoubt) {
+  const Report report = audited("", [](const RunPlan& plan, Trace& trace) {
+    if (plan.jitter) scale_steps(trace, plan.jitter->mirrored() ? 1.001F : 1.0001F);
+    if (plan.role != Role::Reference) scale(at(trace, 1, kState), 1.002F);
+  });
+  EXPECT_EQ(gist(report), "pass");
   EXPECT_EQ(noise_runs(), "0 1");
 }
 
@@ -140,7 +149,7 @@ TEST_F(Running, LaterReferenceRunsStayOnTheCapturesPath) {
   });
   EXPECT_EQ(gist(report), "wrong_update in 3 at w (state)");
   // The baseline, the other path, and the rerun and the noise that compare the paths come first.
-  const auto later = std::span(plans).subspan(3 + 1 + 3);
+  const auto later = std::span(plans).subspan(3 + 1 + 2);
   EXPECT_EQ(std::ranges::count(later, Role::Reference, &RunPlan::role), 1 + 8 + 2);
   for (const RunPlan& plan : later) {
     EXPECT_EQ(plan.capturing_steps.has_value(), plan.role == Role::Reference) << plan.purpose;
