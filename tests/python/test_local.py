@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import gradaudit
 from architectures import ARCHITECTURES, RmsNorm, Size, batch_for
 from gradaudit._audit.audit import run_audit
-from gradaudit._interventions.following import kinds_of_ops
+from gradaudit._interventions.following import kinds_of_ops, parts
 from gradaudit._run import anchors
 from loops import assert_inconclusive, where
 from planting import Fault, plant
@@ -249,6 +249,20 @@ def test_a_step_that_does_not_fit_is_judged_in_windows(monkeypatch):
     assert any("begin in step 1 or later" in gap for gap in report.coverage["not_checked"])
     fault = Fault("head", "backward", 1.01)
     assert where(audit(training(with_faults(fault)))) == (0, "head", "input_grad")
+
+
+def test_an_update_of_many_tensors_is_widened_in_parts(device, monkeypatch):
+    def foreach_adam(run, parameters):
+        return torch.optim.Adam(parameters, lr=1e-3, foreach=True)
+
+    def sensitivities():
+        report = gradaudit.audit(training(optimizer=foreach_adam), backend="eager", device=device)
+        report.assert_ok()
+        return report.sensitivity, report.coverage["bare_sensitivity"]
+
+    whole = sensitivities()
+    monkeypatch.setattr(parts, "_BYTES_OF_A_PART", 20_000)
+    assert sensitivities() == whole
 
 
 @pytest.mark.parametrize("has_room", [False, True], ids=["in files", "where they are"])

@@ -17,6 +17,7 @@ from gradaudit._torch.graphs import Graphs
 # Device memory that a run may leave behind. cuBLAS keeps some for each new stream, and a collection
 # takes longer than several steps.
 _WORTH_COLLECTING = 128 << 20
+_WORTH_RELEASING = 0.25  # Of the device's memory.
 
 
 class FunctionRunner(LocalRunner, StepListener):
@@ -30,6 +31,8 @@ class FunctionRunner(LocalRunner, StepListener):
         self._graphs = Graphs()  # Of the latest run.
 
     def answer(self, plan: core.RunPlan) -> core.Trace:
+        if plan.anchoring:
+            self._make_room()
         allocated = self._allocated()
         try:
             return super().answer(plan)
@@ -54,6 +57,15 @@ class FunctionRunner(LocalRunner, StepListener):
     def passes_on_errors(self, run: OpenRun) -> bool:
         return run.is_reference or (self.setup.backend == "eager" and run.graphs.count == 0)
 
+    def _make_room(self) -> None:
+        """Anchors lie outside torch's allocator, which keeps all that an earlier run has taken."""
+        if self._uses_gpu():
+            total = torch.cuda.get_device_properties(self.setup.device).total_memory
+            if torch.cuda.memory_reserved(self.setup.device) > _WORTH_RELEASING * total:
+                torch.cuda.empty_cache()
+
+    def _uses_gpu(self) -> bool:
+        return self.setup.device.type == "cuda" and torch.cuda.is_initialized()
+
     def _allocated(self) -> int:
-        is_in_use = self.setup.device.type == "cuda" and torch.cuda.is_initialized()
-        return torch.cuda.memory_allocated(self.setup.device) if is_in_use else 0
+        return torch.cuda.memory_allocated(self.setup.device) if self._uses_gpu() else 0

@@ -115,29 +115,24 @@ class _Follower(OpMode, StepListener):
     ) -> bool:
         """Returns whether the two are equal."""
         shadows = self._shadows
-        is_equal = tensor.dtype == anchor.dtype and _are_equal(tensor, anchor)
         trail = shadows.trail_of(tensor)
         made.trail, made.is_far = _weakest_link(trail), Trail.FAR in trail
         made.coarsest_eps = shadows.coarsest_eps
         if not all(t.is_floating_point() or t.is_complex() for t in (tensor, anchor)):
-            made.is_comparable = made.is_copy = is_equal
-            return is_equal
+            made.is_comparable = made.is_copy = measuring.are_equal(tensor, anchor)
+            return made.is_copy
         made.eps = max(torch.finfo(t.dtype).eps for t in (tensor, anchor))
-        made.is_copy = is_equal and not shadows.is_rounded(tensor) and not trail
-        if made.is_copy or self._is_at_start:
-            return is_equal
-        has_masks = site[1] in (Kind.INPUT, Kind.VALUE)
-        sides = measuring.sides_of(tensor, shadows.residual_of(tensor), anchor, has_masks=has_masks)
-        if sides is None:
-            made.is_comparable = False
-            return False
+        if self._is_at_start:
+            return measuring.are_equal(tensor, anchor)
+        if not (trail or shadows.is_rounded(tensor)) and measuring.are_equal(tensor, anchor):
+            made.is_copy = True
+            return True
         before = None
         if site[1] == Kind.STATE and self._before and site in self._before:
             old = self._before[site][0]
-            if old.shape == sides.truth.shape and not old.is_complex():
-                before = old.to(sides.truth)
-        measuring.measure(made, sides, before, is_image=tensor.dim() in (4, 5))
-        return is_equal
+            before = old if old.shape == tensor.shape and not tensor.is_complex() else None
+        sides = measuring.Sides(tensor, shadows.residual_of(tensor), anchor, before)
+        return measuring.measure(made, sides, has_masks=site[1] in (Kind.INPUT, Kind.VALUE))
 
 
 def _weakest_link(trail: Trail) -> core.Trail:
@@ -146,9 +141,3 @@ def _weakest_link(trail: Trail) -> core.Trail:
     if Trail.KINKED in trail:
         return core.Trail.KINKED
     return core.Trail.OPAQUE if Trail.OPAQUE in trail else core.Trail.PLAIN
-
-
-def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    if one.element_size() == 1 and one.is_floating_point():
-        return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
-    return torch.equal(one, other)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch.linalg import vector_norm
 
 from gradaudit._native import core
 
@@ -14,111 +15,156 @@ _USUAL_MASK_LIMIT = -5.4e8
 _OUTLYING = 8
 _INDICES_KEPT = 256
 
+# A candidate that is no further off than this many times eager is within all its limits.
+_HARMLESS = 1.5
+
 
 class Sides(NamedTuple):
-    """As real numbers of one type. The two errors are from `truth`."""
+    own: torch.Tensor
+    residual: torch.Tensor | None  # The wider result less `own`.
+    anchor: torch.Tensor
+    before: torch.Tensor | None  # Of state. Then its change is measured, if that is the smaller.
 
-    truth: torch.Tensor
-    candidate: torch.Tensor
-    eager: torch.Tensor
+
+class _Reading(NamedTuple):
+    least: float  # Of the run's tensor and the anchor.
+    most: float
+    gap: float  # The largest between them.
+    largest: float  # Of the truth.
+    shrink: float  # How many times smaller than the tensor its change is, if that is measured.
+    candidate: list[float]  # The numbers of a `Deviation`.
+    eager: list[float]
+    # The truth, the candidate's error and the negative of eager's, as shares of `largest`.
+    matrices: torch.Tensor
+    shares: list[torch.Tensor]  # The candidate's relative error in each row, and in each column.
 
 
-def sides_of(
-    own: torch.Tensor, residual: torch.Tensor | None, anchor: torch.Tensor, *, has_masks: bool
-) -> Sides | None:
-    """Nothing unless both have NaNs, infinities and mask values in the same places."""
-    is_double = torch.float64 in (own.dtype.to_real(), anchor.dtype.to_real())
+def measure(into: core.Measurement, sides: Sides, *, has_masks: bool) -> bool:
+    """Returns whether the run's tensor equals the anchor."""
+    own, anchor = sides.own, sides.anchor
     limit = _MASK_LIMITS.get(anchor.dtype, _USUAL_MASK_LIMIT) if has_masks else -math.inf
-    own, anchor = (
-        (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t).to(
-            torch.float64 if is_double else torch.float32
-        )
-        for t in (own, anchor)
-    )
-    eager = torch.zeros_like(own) if residual is None else residual.to(own.dtype).neg()
-    least, most = torch.aminmax(torch.stack([*torch.aminmax(own), *torch.aminmax(anchor)]))
-    if not (least.item() > limit and most.item() < math.inf):
-        counts = (own > limit) & (own < math.inf)
-        is_alike = (own == anchor) | (own.isnan() & anchor.isnan())
-        if has_masks:
-            is_alike |= (own <= limit) & (anchor <= limit) & (own.isinf() == anchor.isinf())
-        if not torch.where(counts, (anchor > limit) & (anchor < math.inf), is_alike).all():
-            return None
-        own, anchor, eager = (t.where(counts, 0) for t in (own, anchor, eager))
-    return Sides(own - eager, (anchor - own).add_(eager), eager)
+    is_image = own.dim() in (4, 5)
+    sides = sides._replace(own=_real(own), anchor=_real(anchor))
+    reading = _read(sides, is_image=is_image)
+    is_equal = own.dtype == anchor.dtype and reading.gap == 0
+    if not (reading.least > limit and reading.most < math.inf):
+        is_equal = are_equal(own, anchor)
+        ordinary = _ordinary_numbers(sides, limit)
+        if ordinary is None:
+            into.is_comparable = False
+            return False
+        reading = _read(ordinary, is_image=is_image)
+    if reading.largest == 0:
+        into.is_comparable = not reading.matrices[1].any()
+        return is_equal
+    if reading.shrink > 1:
+        into.is_of_change, into.eps = True, into.eps * reading.shrink
+    into.candidate, into.eager = core.Deviation(*reading.candidate), core.Deviation(*reading.eager)
+    pairs = zip(reading.candidate, reading.eager, strict=True)
+    if any(abs(one) > max(_HARMLESS * abs(other), into.eps / 4) for one, other in pairs):
+        _add_outliers(into, reading, sides.own.movedim(1, -1).shape if is_image else None)
+    return is_equal
 
 
-def measure(
-    into: core.Measurement, sides: Sides, before: torch.Tensor | None, *, is_image: bool
-) -> None:
-    """With `before`, it is the change from that which is measured."""
-    truth = sides.truth
-    if before is not None:
-        change = (truth - before).nan_to_num_(0, 0, 0)
-        sizes = [_norm(truth), _norm(change)]
-        if sizes[0] > sizes[1] > 0:
-            truth, into.is_of_change, into.eps = (
-                change,
-                True,
-                into.eps * (sizes[0] / sizes[1]),
-            )
-    largest = truth.abs().max().item()
-    if largest == 0:
-        into.is_comparable = not sides.candidate.any()
-        return
+def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.dtype != other.dtype:
+        return False
+    if one.element_size() == 1 and one.is_floating_point():
+        return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+    return torch.equal(one, other)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _type_for(sides: Sides) -> torch.dtype:
+    is_double = torch.float64 in (sides.own.dtype, sides.anchor.dtype)
+    return torch.float64 if is_double else torch.float32
+
+
+def _ordinary_numbers(sides: Sides, limit: float) -> Sides | None:
+    """With zeros for NaNs, infinities and mask values. Nothing unless both have the same ones."""
+    own, anchor = sides.own.to(_type_for(sides)), sides.anchor.to(_type_for(sides))
+    counts = (own > limit) & (own < math.inf)
+    is_alike = (own == anchor) | (own.isnan() & anchor.isnan())
+    is_alike |= (own <= limit) & (anchor <= limit) & (own.isinf() == anchor.isinf())
+    if not torch.where(counts, (anchor > limit) & (anchor < math.inf), is_alike).all():
+        return None
+    residual = None if sides.residual is None else sides.residual.where(counts, 0)
+    return Sides(own.where(counts, 0), residual, anchor.where(counts, 0), sides.before)
+
+
+def _read(sides: Sides, *, is_image: bool) -> _Reading:
+    """It waits for the device only once, which is slow where processes share a GPU."""
+    own = sides.own
+    shape = own.movedim(1, -1).shape if is_image else own.shape
+    stack = own.new_empty((3, *shape), dtype=_type_for(sides))
+    truth, candidate, eager = stack.movedim(-1, 2) if is_image else stack
+    truth.copy_(own)
+    candidate.copy_(sides.anchor)
+    bounds = torch.aminmax(stack[:2])
+    gap = vector_norm(candidate.sub_(truth), math.inf)
+    if sides.residual is None:
+        eager.zero_()
+    else:
+        truth.add_(eager.copy_(sides.residual))
+        candidate.sub_(eager)
+    shrink = gap.new_ones(()) if sides.before is None else _take_change(truth, sides.before)
+    largest = vector_norm(truth, math.inf)
     # Squares then neither overflow nor vanish.
-    truth, candidate, eager = (
-        _as_matrix(t, is_image=is_image) / largest for t in (truth, sides.candidate, sides.eager)
+    matrices = stack.div_(largest.where(largest > 0, 1)).view(3, -1, shape[-1] if shape else 1)
+    norms = [vector_norm(matrices, dim=dim) for dim in (2, 1)]
+    # A short row may be near zero by chance, so its error is also held against the others.
+    shares = [
+        lines[1:] / lines[0].add(lines[0].mean(), alpha=matrices.shape[dim] ** -0.5)
+        for lines, dim in zip(norms, (2, 1), strict=True)
+    ]
+    sums = [
+        torch.stack([*bounds, gap, largest, shrink]),
+        vector_norm(norms[0], dim=1),
+        (matrices[1:] * matrices[0]).sum((1, 2)),
+        *(lines.amax(1) for lines in shares),
+    ]
+    least, most, widest, greatest, smaller, size, *numbers = torch.cat(sums).tolist()
+    size = size or 1
+    of_candidate, of_eager = (
+        [math.inf if math.isnan(n) else n for n in (error / size, sign * along / size**2, *worst)]
+        for sign, (error, along, *worst) in ((1, numbers[0::2]), (-1, numbers[1::2]))
     )
-    squares = truth.square()
-    sizes_of = [_regular(squares.sum(1 - axis).sqrt_(), squares.shape[1 - axis]) for axis in (0, 1)]
-    total = squares.sum()
-    of_candidate, shares = _deviation(candidate, truth, total, sizes_of)
-    of_eager, _ = _deviation(eager, truth, total, sizes_of)
-    numbers, yardstick = torch.stack([of_candidate, of_eager]).nan_to_num(math.inf).tolist()
-    into.candidate, into.eager = core.Deviation(*numbers), core.Deviation(*yardstick)
-    if all(
-        abs(one) <= max(abs(other), into.eps / 4)
-        for one, other in zip(numbers, yardstick, strict=True)
-    ):
-        return
+    per_line = [lines[0] for lines in shares]
+    return _Reading(
+        least, most, widest, greatest, smaller, of_candidate, of_eager, matrices, per_line
+    )
+
+
+def _take_change(truth: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    """Puts the change in its place if that is smaller. Returns by how many times, or 1."""
+    change = (truth - before.to(truth)).nan_to_num_(0, 0, 0)
+    ratio = vector_norm(truth, dtype=torch.float64) / vector_norm(change, dtype=torch.float64)
+    shrink = ratio.nan_to_num_(1, 1).clamp_(1, torch.finfo(truth.dtype).max).to(truth.dtype)
+    torch.where(shrink > 1, change, truth, out=truth)
+    return shrink
+
+
+def _add_outliers(into: core.Measurement, reading: _Reading, image: torch.Size | None) -> None:
+    """`image` is the tensor's shape with its channels last, if it has any."""
+    truth, candidate, eager = reading.matrices
     rows, columns = (
         share > _OUTLYING * max(worst, into.eps / 4)
-        for share, worst in zip(shares, yardstick[2:], strict=True)
+        for share, worst in zip(reading.shares, reading.eager[2:], strict=True)
     )
     into.rows = _outliers(rows, rows[:, None], candidate, truth)
     into.columns = _outliers(columns, columns[None, :], candidate, truth)
-    usual = max(yardstick[0], into.eps / 4)
-    reach = (truth.abs() + (total / truth.numel()).sqrt()).mul_(usual).add_(eager.abs())
+    usual = max(reading.eager[0], into.eps / 4)
+    reach = (truth.abs() + truth.square().mean().sqrt()).mul_(usual).add_(eager.abs())
     elements = candidate.abs() > _OUTLYING * reach
-    in_order = (
-        elements.view(sides.truth.movedim(1, -1).shape).movedim(-1, 1) if is_image else elements
-    )
+    in_order = elements if image is None else elements.view(image).movedim(-1, 1)
     into.elements = _outliers(in_order.flatten(), elements, candidate, truth)
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
-
-
-def _as_matrix(tensor: torch.Tensor, *, is_image: bool) -> torch.Tensor:
-    tensor = tensor.movedim(1, -1) if is_image else tensor
-    return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1).contiguous()
-
-
-def _regular(norms: torch.Tensor, length: int) -> torch.Tensor:
-    """A short row may be near zero by chance, so its error is also held against the others."""
-    return norms + norms.mean() / math.sqrt(length)
-
-
-def _deviation(
-    error: torch.Tensor, truth: torch.Tensor, total: torch.Tensor, sizes: list[torch.Tensor]
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The four numbers of a `Deviation`, and the relative error of each row and each column."""
-    squares = error.square()
-    shares = [squares.sum(1 - axis).sqrt_() / sizes[axis] for axis in (0, 1)]
-    numbers = [(squares.sum() / total).sqrt(), (error * truth).sum() / total]
-    return torch.stack([*numbers, *(share.max() for share in shares)]), shares
+    return float(vector_norm(tensor, dtype=torch.float64))
 
 
 def _outliers(

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Flag, auto
 from functools import reduce
+from itertools import chain
 from operator import or_
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +17,7 @@ import torch
 
 from gradaudit._interventions.following import kinds_of_ops as ops
 from gradaudit._interventions.following.dither import Dither
+from gradaudit._interventions.following.parts import in_parts
 from gradaudit._native import core
 from gradaudit._torch import internals, tree
 from gradaudit._torch.ops import Call
@@ -116,6 +118,10 @@ class Shadows:
         return result
 
     def run(self, call: Call) -> Any:
+        first, *others = map(self._run_whole, in_parts(call))
+        return list(chain(first, *others)) if others and first else first
+
+    def _run_whole(self, call: Call) -> Any:
         inputs = call.read_tensors()
         floats = [t for t in inputs if t.is_floating_point() or t.is_complex()]
         trail = reduce(or_, map(self.trail_of, inputs), Trail.PLAIN)
@@ -246,7 +252,8 @@ class Shadows:
     ) -> None:
         if residual is not None and not _fits(shadow.residual, tensor):
             length = tensor.untyped_storage().nbytes() // tensor.element_size()
-            shadow.residual = tensor.new_zeros(length, dtype=_RESIDUAL_TYPES[tensor.dtype])
+            make = tensor.new_empty if _is_whole(tensor) else tensor.new_zeros
+            shadow.residual = make(length, dtype=_RESIDUAL_TYPES[tensor.dtype])
         if (part := self.residual_of(tensor)) is not None:
             write(part, torch.zeros_like(part) if residual is None else residual)
 
