@@ -157,3 +157,23 @@ def test_an_average_that_begins_during_training(now, tmp_path):
     train, reference = ({"script": [str(tmp_path / "train.py"), rate]} for rate in ("0.5", "0.1"))
     report = gradaudit.audit(train, reference=reference, backend="eager")
     assert where(report) == (2, "average[0]", "state")
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(0.1, "pass"), (0.5, "fail")])
+def test_a_copy_of_a_middle_layer_from_just_before_an_update(rate, verdict, device):
+    def train(run):
+        model = torch.nn.Sequential(*(torch.nn.Linear(n, n + 1) for n in (8, 9, 10))).to(run.device)
+        optimizer = sgd(model.parameters())
+        run.watch(model, optimizer)
+        own_rate = 0.1 if run.is_reference else rate
+        for index, (x, y) in enumerate(batches(run.device, 4)):
+            with run.step():
+                if index == 1:
+                    target = model[1].weight.detach().clone()
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                if index > 1:
+                    target.lerp_(model[1].weight.detach(), own_rate)
+
+    assert gradaudit.audit(train, backend="eager", device=device).verdict == verdict

@@ -25,6 +25,9 @@ _SAMPLED = 8  # Elements of a tensor.
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CLOSED = (type, ModuleType, torch.optim.Optimizer)
 
+# The shapes of some weights, and a row with the first elements of each.
+_Heads = tuple[list[torch.Size], torch.Tensor]
+
 
 class Copies:
     """A tensor is a copy if it equals a weight when its name is first seen, and then stays one.
@@ -35,7 +38,7 @@ class Copies:
         callers = traceback.walk_stack(sys._getframe())
         self._outside = {id(frame) for frame, _ in callers if source.is_users_frame(frame)}
         self._is_copy: dict[str, bool] = {}
-        self._earlier: list[tuple[torch.Size, torch.Tensor]] = []  # The heads of a few weights.
+        self._earlier: list[_Heads] = []
 
     def find(self, weights: Named, watched: Callable[[], set[int]]) -> Named:
         """`watched` gives the storages that are read anyway."""
@@ -60,9 +63,7 @@ class Copies:
             taken |= {core.storage_id(tensor) for _, tensor in copies}
             found += copies
         matrices = [weight for weight in dense if weight.dim() > 1] or dense
-        with internals.unobserved():
-            self._earlier = [(w.shape, _head(w).clone()) for w in matrices[:1] + matrices[-1:]]
-            self._earlier += [(flat, head) for _, head in self._earlier[:1]]
+        self._earlier = _heads_of([(w.shape, w) for w in matrices] + [(flat, w) for w in dense[:1]])
         return found
 
     def _variables(self) -> dict[str, Any]:
@@ -145,14 +146,18 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def _judge(
     named: Named,
     weights: dict[torch.Size, list[torch.Tensor]],
-    earlier: list[tuple[torch.Size, torch.Tensor]],
+    earlier: list[_Heads],
 ) -> dict[str, bool]:
     """Zeros and ones are alike by chance, so they count only beside another copy. A copy of an
     earlier weight vouches for its whole container."""
     with internals.unobserved(), syncs_allowed():
         shapes = {tensor.shape for _, tensor in named}
         now = {(shape, _sample(weight)) for shape in shapes for weight in weights[shape]}
-        before = {(shape, _sample(head)) for shape, head in earlier}
+        before = {
+            (shape, tuple(head))
+            for of_each, heads in earlier
+            for shape, head in zip(of_each, heads.bfloat16().tolist(), strict=True)
+        }
         samples = {name: (tensor.shape, _sample(tensor)) for name, tensor in named}
     telling = [(_container(name), one) for name, one in samples.items() if len(set(one[1])) > 1]
     of_now = {container for container, sample in telling if sample in now}
@@ -167,7 +172,21 @@ def _container(name: str) -> str:
     return name.rpartition("[")[0] if name.endswith("]") else name
 
 
+def _heads_of(weights: list[tuple[torch.Size, torch.Tensor]]) -> list[_Heads]:
+    """With few kernels, since every step pays for it."""
+    alike = defaultdict(list)
+    with internals.unobserved():
+        for shape, weight in weights:
+            head = _head(weight)
+            alike[head.device, head.dtype, len(head)].append((shape, head))
+        return [
+            ([s for s, _ in some], torch.stack([h for _, h in some])) for some in alike.values()
+        ]
+
+
 def _head(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous():
+        return tensor.detach().as_strided([min(tensor.numel(), _SAMPLED)], [1])
     return tensor.detach().reshape(-1)[:_SAMPLED]
 
 
