@@ -32,3 +32,7 @@ class NotCapturableError(RuntimeError):
 
 class StopLoop(BaseException):
     """Ends the user's loop after the last step wanted. `except Exception` lets it through."""
+
+
+class Terminated(KeyboardInterrupt):
+    """By SIGTERM."""

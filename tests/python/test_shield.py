@@ -201,3 +201,23 @@ def test_without_ptrace_no_script_is_run(shielded, home):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert "cannot keep train.py from changing your files (ptrace: " in done.stderr
+
+
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_stopped_audit_leaves_no_process_and_no_file(ending, status, tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    (tmp_path / "train.py").write_text(
+        "import os, time\nprint(os.getpid(), flush=True)\ntime.sleep(600)"
+    )
+    command = [sys.executable, "-m", "gradaudit", "run", "--device", "cpu", "train.py"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env={**os.environ, "TMPDIR": str(scratch)}
+    ) as audit:
+        while not (said := "".join(p.read_text() for p in scratch.glob("gradaudit-*/*/output"))):
+            assert audit.poll() is None
+            time.sleep(0.1)
+        audit.send_signal(ending)
+    assert audit.returncode == status
+    assert not Path(f"/proc/{int(said)}").exists()
+    assert not list(scratch.glob("gradaudit-*"))

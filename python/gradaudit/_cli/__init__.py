@@ -10,12 +10,13 @@ from collections.abc import Sequence
 
 import gradaudit
 from gradaudit._cli import diff, doctor, record, run, schema, target
-from gradaudit._errors import ConfigError, RemoteError
+from gradaudit._errors import ConfigError, RemoteError, Terminated
 
 _COMMANDS = {"run": run, "record": record, "diff": diff, "doctor": doctor, "schema": schema}
 
 _ERROR = 2
 _INTERRUPTED = 130
+_TERMINATED = 143
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,8 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(target.joined(sys.argv[1:] if argv is None else argv))
     try:
         status: int = _COMMANDS[arguments.command].main(arguments)
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+    except KeyboardInterrupt as stop:
+        return _TERMINATED if isinstance(stop, Terminated) else _INTERRUPTED
     except (Exception, SystemExit) as error:  # A loop's sys.exit(0) must not read as a pass.
         print(_account_of(error), file=sys.stderr)
         return _ERROR

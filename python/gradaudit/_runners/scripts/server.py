@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from gradaudit._errors import Terminated
+
 
 class Servers:
     """Those of one command or audit. They end with `stack`."""
@@ -68,12 +70,16 @@ class Server:
         self._process.wait()
 
 
+def _terminate(*_: object) -> None:
+    raise Terminated
+
+
 @contextmanager
 def terminating_as_on_ctrl_c() -> Iterator[None]:
     """So that what the runs wrote is removed."""
     with ExitStack() as stack:
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            signal.signal(signal.SIGTERM, _terminate)
             stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
         yield
