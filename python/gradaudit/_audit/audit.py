@@ -24,11 +24,13 @@ from gradaudit._run.run import Run
 from gradaudit._run.steps import StepListener
 from gradaudit._runners.choice import Runners
 from gradaudit._runners.determinism import with_determinism
+from gradaudit._runners.imports import import_for_good
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
 from gradaudit._runners.ranks.lockstep import audit_together
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.scripts.server import Servers
 from gradaudit._runners.setup import ConfigSource, Loops, Setup, prepare
+from gradaudit._torch import compiler
 
 # Told the purpose of the run, and the step that begins (None before the first).
 Progress = Callable[[str, int | None], None]
@@ -123,6 +125,9 @@ def _prepared(
         stack.callback(os.chdir, Path.cwd())  # Importing a loop may change it.
         os.chdir(folder or Path.cwd())
         setup, loops = prepare(config, settings, stack)
+        if not (isinstance(loops.train, Script) or compiler.is_loaded()):
+            compiles = setup.backend in ("compile", "reduce-overhead")
+            import_for_good(partial(compiler.load, with_inductor=compiles), stack)
         for loop in loops:
             if not isinstance(loop, Script):
                 _require_loop(loop)

@@ -26,10 +26,17 @@ _RECOMPILES_WITH_PROBES = 4096
 OnRun = Callable[[str, GraphModule, list[Any]], None]
 
 
-def load() -> None:
+def is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def load(*, with_inductor: bool = False) -> None:
     """Imports what every run needs."""
     import torch._dynamo
-    import torch._inductor.config  # noqa: F401
+    import torch._inductor.config
+
+    if with_inductor:
+        import torch._inductor.compile_fx  # noqa: F401
 
 
 @contextmanager

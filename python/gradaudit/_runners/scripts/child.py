@@ -31,6 +31,7 @@ def serve(channel: socket.socket, parent: int) -> None:
     atexit.register(_exit_at_once)  # The first to be registered is the last to run.
     _die_with(parent)
     server = os.getpid()
+    gc.disable()  # Imports leave little garbage.
     # A process that has started CUDA cannot fork, and asking for a GPU would start it.
     with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         import_module("gradaudit._runners.scripts.runner")
@@ -38,6 +39,7 @@ def serve(channel: socket.socket, parent: int) -> None:
     from gradaudit._runners.scripts.job import JOB
 
     gc.freeze()  # Collections in a run then neither walk nor copy all that.
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the keepers.
     with channel:
         while True:
