@@ -72,7 +72,8 @@ void solve(const std::vector<Block>& blocks, const VectorXd& expected, double no
     rows += block.rows;
   }
   const double along = expected.dot(gram.lazyProduct(expected));
-  const VectorXd start = expected * (along > 0 ? expected.dot(moments) / along : 1);
+  fit.multiple = along > 0 ? expected.dot(moments) / along : 1;
+  const VectorXd start = expected * fit.multiple;
   const VectorXd scale =
       gram.diagonal().unaryExpr([](double x) { return x > 0 ? 1 / std::sqrt(x) : 0; });
   const Eigen::SelfAdjointEigenSolver<MatrixXd> solver(scale.asDiagonal() * gram *
@@ -96,6 +97,7 @@ void solve(const std::vector<Block>& blocks, const VectorXd& expected, double no
   // Parameters share their rounding errors, so together they count as no more than one sketch.
   const double freedom =
       std::max(std::min<double>(rows, kBuckets) - static_cast<double>(count), 8.0);
+  fit.error_alone = scale.maxCoeff() * std::sqrt(rows / freedom);
   for (Eigen::Index i = 0; i < count; ++i) {
     fit.weights[i] = start[i] + scale[i] * departure[i];
     fit.errors[i] = scale[i] * std::sqrt(variance[i] * rows / freedom);

@@ -22,6 +22,10 @@ struct Fit {
   std::vector<double> errors;   // Standard errors.
   std::vector<bool> ambiguous;  // Other weights would do as well, as when micro-batches repeat.
   double residual = 0;          // What a typical parameter leaves unexplained, over its norm.
+  double multiple = 1;          // Of the expected weights, if all must share one.
+  // The largest standard error of a weight if the others are known. Terms that are nearly equal
+  // leave their own weights open, but not their sum.
+  double error_alone = 0;
 };
 
 // All equations share the weights. Where the data cannot tell, they stay in the proportions of

@@ -1,15 +1,16 @@
 #include "checks/accumulation/weight_noise.h"
 
 #include <algorithm>
+#include <array>
 
-#include "checks/accumulation/weights.h"
 #include "checks/compare/steps.h"
 #include "src/text.h"
 
 namespace gradaudit {
 
-double WeightNoise::slack(const std::vector<Window>& windows, int step) {
+double WeightNoise::slack(const std::vector<Window>& windows, int step, const Shift& departure) {
   constexpr double kMargin = 3;
+  constexpr std::array kMeasures{&Shift::largest, &Shift::typical, &Shift::common};
   if (!jittered_) {
     jittered_.emplace();
     // A mirrored run would move each weight just as far.
@@ -31,14 +32,14 @@ double WeightNoise::slack(const std::vector<Window>& windows, int step) {
     };
     if (other == nullptr || std::ranges::any_of(reference.steps, skips)) continue;
     const Shift shift = shift_of_weights(windows, whole, find_windows(*trace, *other));
-    noise = {std::max(noise.largest, shift.largest), std::max(noise.typical, shift.typical)};
+    for (const auto measure : kMeasures) noise.*measure = std::max(noise.*measure, shift.*measure);
   }
-  // The largest of many shifts grows with their number, and would hide a small error in all
-  // weights.
-  const Shift departure = departure_of_weights(windows, whole);
-  const bool shows_only_together =
-      departure.largest <= kMargin * noise.largest && departure.typical > kMargin * noise.typical;
-  return kMargin * (shows_only_together ? noise.typical : noise.largest);
+  // The largest of many shifts grows with their number, and more so where micro-batches are alike.
+  // It would hide a small error in all weights.
+  for (const auto measure : kMeasures) {
+    if (departure.*measure > kMargin * noise.*measure) return kMargin * noise.*measure;
+  }
+  return kMargin * noise.largest;
 }
 
 }  // namespace gradaudit

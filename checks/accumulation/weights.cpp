@@ -89,20 +89,21 @@ struct Weighing {
   double scale = 1;       // The candidate's gain over the whole batch's,
   double whole_gain = 1;  // and that itself.
 
-  // Each is 1 in a correct loop.
-  [[nodiscard]] std::vector<double> shares() const {
-    std::vector<double> shares = fit.weights;
-    for (double& share : shares) share /= scale;
-    return shares;
+  [[nodiscard]] double limit(double error, double weight, double rounding) const {
+    const double slack = std::max({kSmallestFault, rounding, fit.residual});
+    return std::max(kStandardErrors * error, slack * std::fabs(weight));
+  }
+
+  [[nodiscard]] bool one_departs(double from, double rounding) const {
+    for (std::size_t i = 0; i < fit.weights.size(); ++i) {
+      if (std::fabs(fit.weights[i] - from) > limit(fit.errors[i], from, rounding)) return true;
+    }
+    return false;
   }
 
   [[nodiscard]] bool departs(double from, double rounding) const {
-    const double slack = std::max({kSmallestFault, rounding, fit.residual});
-    for (std::size_t i = 0; i < fit.weights.size(); ++i) {
-      const double limit = std::max(kStandardErrors * fit.errors[i], slack * std::fabs(from));
-      if (std::fabs(fit.weights[i] - from) > limit) return true;
-    }
-    return false;
+    return one_departs(from, rounding) ||
+           std::fabs(fit.multiple - from) > limit(fit.error_alone, from, rounding);
   }
 };
 
@@ -130,19 +131,25 @@ std::optional<Weighing> weigh(const std::vector<Window>& windows,
   return Weighing{name, std::move(fit), median(scales), median(gains)};
 }
 
-Shift shift_between(const std::vector<double>& from, const std::vector<double>& to) {
-  Shift shift;
-  for (std::size_t i = 0; i < from.size(); ++i) {
-    shift.largest = std::max(shift.largest, std::fabs(to[i] - from[i]));
-    shift.typical = std::hypot(shift.typical, (to[i] - from[i]) / std::sqrt(from.size()));
+// Without `to`, from the weights of a correct loop.
+Shift shift_between(const Weighing& from, const Weighing* to) {
+  const auto share = [](const Weighing& found, double weight) { return weight / found.scale; };
+  const double common = to != nullptr ? share(*to, to->fit.multiple) : 1;
+  Shift shift{.common = std::fabs(common - share(from, from.fit.multiple))};
+  const std::vector<double>& weights = from.fit.weights;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const double gap =
+        (to != nullptr ? share(*to, to->fit.weights[i]) : 1) - share(from, weights[i]);
+    shift.largest = std::max(shift.largest, std::fabs(gap));
+    shift.typical = std::hypot(shift.typical, gap / std::sqrt(weights.size()));
   }
   return shift;
 }
 
-void name_weights(const std::vector<double>& weights, bool even, Finding& finding) {
+// `factor` is that of all together.
+void name_weights(const std::vector<double>& weights, bool even, double factor, Finding& finding) {
   if (even) {
     finding.cause = Cause::GradScaled;
-    const double factor = median(weights);
     finding.message = concat("the gradient of ", weights.size(),
                              weights.size() == 1 ? " micro-batch" : " micro-batches", " is ",
                              std::fabs(factor) < 0.05 ? scientific(factor) : weight_text(factor),
@@ -165,8 +172,7 @@ void name_weights(const std::vector<double>& weights, bool even, Finding& findin
 std::size_t count_strays(const Weighing& found, double rounding) {
   const Fit& fit = found.fit;
   const auto is_near = [&](std::size_t i, double weight) {
-    const double slack = std::max({kSmallestFault, rounding, fit.residual}) * found.scale;
-    return std::fabs(fit.weights[i] - weight) <= std::max(kStandardErrors * fit.errors[i], slack);
+    return std::fabs(fit.weights[i] - weight) <= found.limit(fit.errors[i], found.scale, rounding);
   };
   std::size_t strays = 0;
   while (strays < fit.weights.size() && is_near(strays, 0) && !is_near(strays, found.scale))
@@ -257,13 +263,13 @@ std::optional<Finding> check_weights(const std::vector<Window>& windows,
     finding.fix = "call zero_grad before the pass that the update is meant to use";
     return finding;
   }
-  const bool even = !found->departs(median(fit.weights), rounding);
+  const bool even = !found->one_departs(median(fit.weights), rounding);
   for (std::size_t i = 0; i < fit.weights.size(); ++i) {
     const double weight = found->scale / fit.weights[i];
     fit.errors[i] *= std::fabs(weight / fit.weights[i]);
     fit.weights[i] = weight;
   }
-  name_weights(fit.weights, even, finding);
+  name_weights(fit.weights, even, found->scale / fit.multiple, finding);
   add_equation(found->name, fit, fit.weights.size(), finding);
   return finding;
 }
@@ -285,25 +291,20 @@ Shift shift_of_weights(const std::vector<Window>& windows, const std::vector<Win
                        const std::vector<Window>& other) {
   const std::optional<Weighing> usual = weigh(windows, whole);
   const std::optional<Weighing> moved = weigh(windows, other);
-  if (!usual || !moved) return usual || moved ? Shift{INFINITY, INFINITY} : Shift{};
-  return shift_between(usual->shares(), moved->shares());
+  if (!usual || !moved) return usual || moved ? Shift{INFINITY, INFINITY, INFINITY} : Shift{};
+  return shift_between(*usual, &*moved);
 }
 
 Shift departure_of_weights(const std::vector<Window>& windows, const std::vector<Window>& whole) {
   const std::optional<Weighing> found = weigh(windows, whole);
-  if (!found) return {};
-  return shift_between(found->shares(), std::vector<double>(found->fit.weights.size(), 1));
+  return found ? shift_between(*found, nullptr) : Shift{};
 }
 
 std::optional<double> resolution_of(const std::vector<Window>& windows,
                                     const std::vector<Window>& whole, double rounding) {
   const std::optional<Weighing> found = weigh(windows, whole);
   if (!found) return std::nullopt;
-  double resolution = std::max({kSmallestFault, rounding, found->fit.residual});
-  for (const double error : found->fit.errors) {
-    resolution = std::max(resolution, kStandardErrors * error / std::fabs(found->scale));
-  }
-  return resolution;
+  return found->limit(found->fit.error_alone / std::fabs(found->scale), 1, rounding);
 }
 
 bool has_fit(const std::vector<Window>& windows, const std::vector<Window>& whole) {
@@ -333,7 +334,7 @@ std::optional<Finding> check_size(const std::vector<Window>& windows,
   const auto is_off = [](double one) { return one > kLeastFactor || one < 1 / kLeastFactor; };
   if (!is_off(factor) || !is_off(factors[0])) return std::nullopt;
   Finding finding{.step = step, .site = Site{first->name, Kind::FinalGrad}};
-  name_weights(std::vector(first->batches.size(), factor), true, finding);
+  name_weights(std::vector(first->batches.size(), factor), true, factor, finding);
   return finding;
 }
 

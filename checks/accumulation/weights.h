@@ -40,6 +40,7 @@ bool may_be_clipped(const std::vector<Window>& windows, const std::vector<Window
 struct Shift {
   double largest = 0;
   double typical = 0;  // The root mean square.
+  double common = 0;   // Of the multiple that all share.
 };
 
 // How they move if `other` stands for the whole batch. Infinite if only one of the two has a fit.

@@ -11,6 +11,18 @@
 #include "src/text.h"
 
 namespace gradaudit {
+namespace {
+
+// Whether a weight is off, and not plainly by more than any rounding. Only that takes noise runs.
+bool is_in_doubt(const std::vector<Window>& windows, const std::vector<Window>& wholes,
+                 const Step& step, double rounding) {
+  constexpr double kPlainInFloat32 = 0.05;
+  const bool is_wide = coarsest_eps(step) < info(DType::Float16).eps;
+  return check_weights(windows, wholes, step.index, rounding) &&
+         !(is_wide && check_weights(windows, wholes, step.index, kPlainInFloat32));
+}
+
+}  // namespace
 
 WholeBatch::Sides::Sides(const Trace& split_run, const Trace& whole_run, int step)
     : parts(find_windows(split_run, *split_run.find_step(step)), split_run, step),
@@ -38,17 +50,12 @@ std::vector<Finding> WholeBatch::wrong_weights(const Step& step,
   return findings;
 }
 
-// Takes noise runs only where a weight is off, and not plainly by more than any rounding.
 double WholeBatch::rounding_of(const std::vector<Window>& windows,
                                const std::vector<Window>& wholes, const Step& step) {
-  constexpr double kPlainInFloat32 = 0.05;
   const double eps = coarsest_eps(step);
-  const bool is_wide = eps < info(DType::Float16).eps;
-  if (!check_weights(windows, wholes, step.index, eps) ||
-      (is_wide && check_weights(windows, wholes, step.index, kPlainInFloat32))) {
-    return eps;
-  }
-  return std::max(eps, weight_noise_.slack(windows, step.index));
+  if (!is_in_doubt(windows, wholes, step, eps)) return eps;
+  return std::max(eps,
+                  weight_noise_.slack(windows, step.index, departure_of_weights(windows, wholes)));
 }
 
 std::optional<Finding> WholeBatch::first_wrong(const std::vector<Window>& windows,
@@ -128,6 +135,10 @@ WholeBatch::Rerun WholeBatch::weigh_unclipped(const std::vector<Window>& windows
                 [&windows](const Window& one) { return counterpart(one, windows) == nullptr; });
   const std::vector<Window>& wholes = sides.wholes.windows();
   rounding = std::max(rounding, unclipped_->rounding);
+  if (is_in_doubt(same, wholes, step, rounding)) {
+    const Shift departure = departure_of_weights(same, wholes);
+    rounding = std::max(rounding, weight_noise_.slack(windows, step.index, departure));
+  }
   return {has_fit(same, wholes), rounding, check_weights(same, wholes, step.index, rounding)};
 }
 

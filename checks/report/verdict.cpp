@@ -59,7 +59,7 @@ std::optional<Obstacle> too_blunt(const Config& config, const Survey& survey) {
 std::string worth(double sensitivity, double of_gradients) {
   const std::string error = "; an error of " + percent(sensitivity);
   if (sensitivity == of_gradients) return error + " would have shown";
-  return concat(error, " in a micro-batch's weight would have shown, and one of ",
+  return concat(error, " from the micro-batches' weights would have shown, and one of ",
                 percent(of_gradients), " in a single gradient");
 }
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradaudit
+import ordinary
 
 
 def train(run, parts, middle=nn.Identity, feed=lambda x: x, head=None, wrong=False, factor=1):
@@ -191,3 +192,17 @@ def test_one_loop_that_takes_the_batch_whole_as_the_reference(weight, causes):
     report = gradaudit.audit(train, check="accumulation", backend="eager", device="cpu")
     assert report.verdict == ("fail" if causes else "pass"), report
     assert [finding.cause for finding in report.findings] == causes
+
+
+@pytest.mark.parametrize("seed", [228, 789])
+def test_a_common_factor_shows_where_micro_batches_have_nearly_the_same_gradient(seed, monkeypatch):
+    report = ordinary.audit(seed, "cpu")
+    report.assert_ok()
+    assert report.sensitivity < 0.025
+    whole_loss = F.mse_loss
+    monkeypatch.setattr(
+        F, "mse_loss", lambda x, y: whole_loss(x, y) * (1 if len(x) == 32 else 1.04)
+    )
+    (finding,) = ordinary.audit(seed, "cpu").findings
+    assert finding.cause == "grad_scaled"
+    assert finding.evidence["factor"] == pytest.approx(1.04, abs=0.01)
