@@ -23,8 +23,8 @@ constexpr std::int64_t kMostBins = 64;
 constexpr std::int64_t kMostTileRows = 16;
 constexpr std::int64_t kMostTileColumns = 32;
 
-// Stands for a difference that has no size, or whose square is too small for a float.
-constexpr float kTrace = 1e-30F;
+// Stands for a difference that has no size, or whose square is too small for a double.
+constexpr double kTrace = 1e-300;
 
 std::int64_t parts(std::int64_t whole, std::int64_t part) {
   return (whole + part - 1) / part;
@@ -40,12 +40,12 @@ Shape unravel(std::size_t flat, const Shape& shape) {
 }
 
 // `squares` are those of the differences over `unit`.
-AxisError along_axis(const std::vector<float>& squares, double unit, const Shape& shape,
+AxisError along_axis(const std::vector<double>& squares, double unit, const Shape& shape,
                      std::size_t axis) {
   const auto outer = static_cast<std::size_t>(element_count(std::span(shape).first(axis)));
   const auto inner = static_cast<std::size_t>(element_count(std::span(shape).subspan(axis + 1)));
   const auto cube = xt::adapt(squares, std::array{outer, std::size_t(shape[axis]), inner});
-  const auto sums = xt::eval(xt::sum<double>(cube, {0, 2}, xt::evaluation_strategy::immediate));
+  const auto sums = xt::eval(xt::sum(cube, {0, 2}, xt::evaluation_strategy::immediate));
 
   AxisError result;
   result.size = shape[axis];
@@ -61,69 +61,102 @@ AxisError along_axis(const std::vector<float>& squares, double unit, const Shape
   return result;
 }
 
-// Their sum. A NaN, which marks a difference without a size, becomes a trace after it has counted.
-double settle(std::span<float> squares) {
-  double sum = 0;
-  for (const float square : squares) sum += square;
-  if (std::isnan(sum))
-    std::ranges::replace_if(squares, [](float x) { return std::isnan(x); }, kTrace);
-  return sum;
-}
-
 ErrorTiles empty_tiles(std::int64_t rows, std::int64_t columns) {
   ErrorTiles tiles{parts(rows, kMostTileRows), parts(columns, kMostTileColumns)};
   tiles.error.assign(parts(rows, tiles.rows), std::vector<double>(parts(columns, tiles.columns)));
   return tiles;
 }
 
+// Sums the squares of differences in one pass, as a tensor may have a billion elements.
+class Tally {
+ public:
+  Tally(Shape shape, double unit)
+      : shape_(std::move(shape)),
+        unit_(unit),
+        columns_(shape_.empty() ? 1 : shape_.back()),
+        rows_(element_count(shape_) / std::ssize(columns_)),
+        map_{.elements = element_count(shape_),
+             .tiles = empty_tiles(std::ssize(rows_), std::ssize(columns_))} {}
+
+  // Scalars from `first` on, which lie in one row of one tile.
+  void add(std::int64_t first, std::span<const double> left, std::span<const double> right) {
+    const std::int64_t row = first / std::ssize(columns_);
+    const std::int64_t column = first % std::ssize(columns_);
+    double& tile = map_.tiles.error[row / map_.tiles.rows][column / map_.tiles.columns];
+    double sum = 0;
+    for (std::size_t i = 0; i < left.size(); ++i) {
+      if (same_value(left[i], right[i])) continue;
+      ++map_.differing;
+      const double gap = std::fabs(right[i] - left[i]);
+      const bool has_size = gap < INFINITY;
+      const double square = has_size ? std::max((gap / unit_) * (gap / unit_), kTrace) : kTrace;
+      sum += square;
+      columns_[column + i] += square;
+      if (!has_size) tile = INFINITY;
+      if (!(gap <= least_kept_)) keep(has_size ? gap : INFINITY, first + i, left[i], right[i]);
+    }
+    rows_[row] += sum;
+    tile += sum;
+  }
+
+  // How many scalars from `first` on may be added at once.
+  [[nodiscard]] std::int64_t run_from(std::int64_t first) const {
+    const std::int64_t column = first % std::ssize(columns_);
+    return std::min(map_.tiles.columns - column % map_.tiles.columns,
+                    std::ssize(columns_) - column);
+  }
+
+  ErrorMap finish() && {
+    if (map_.differing == 0) return {.elements = map_.elements};
+    for (const auto& [size, element] : worst_) map_.worst.push_back(element);
+    for (std::vector<double>& row : map_.tiles.error) {
+      for (double& error : row) error = std::sqrt(error) * unit_;
+    }
+    if (shape_.empty()) return std::move(map_);
+    const Shape of_rows(shape_.begin(), shape_.end() - 1);
+    for (std::size_t axis = 0; axis < of_rows.size(); ++axis)
+      map_.axes.push_back(along_axis(rows_, unit_, of_rows, axis));
+    map_.axes.push_back(along_axis(columns_, unit_, {shape_.back()}, 0));
+    return std::move(map_);
+  }
+
+ private:
+  void keep(double size, std::size_t index, double left, double right) {
+    if (size <= least_kept_) return;
+    if (worst_.size() == kWorstKept) worst_.erase(std::prev(worst_.end()));
+    worst_.emplace(size, ElementError{unravel(index, shape_), left, right});
+    if (worst_.size() == kWorstKept) least_kept_ = worst_.rbegin()->first;
+  }
+
+  Shape shape_;
+  double unit_;
+  std::vector<double> columns_;
+  std::vector<double> rows_;
+  ErrorMap map_;
+  std::multimap<double, ElementError, std::greater<>> worst_;
+  double least_kept_ = -1;
+};
+
 }  // namespace
 
 ErrorMap map_errors(const Record& reference, const Record& candidate) {
+  constexpr std::int64_t kBlock = 1024;
   Shape shape = reference.shape;
   if (info(reference.dtype).scalars > 1) shape.push_back(info(reference.dtype).scalars);
-  ErrorMap map;
-  map.elements = element_count(shape);
-
-  double unit = 0;
-  std::multimap<double, ElementError, std::greater<>> worst;
-  for_each_scalar(reference, candidate, [&](std::size_t index, double left, double right) {
-    if (same_value(left, right)) return;
-    ++map.differing;
-    const double size = std::isfinite(right - left) ? std::fabs(right - left) : INFINITY;
-    if (std::isfinite(size)) unit = std::max(unit, size);
-    if (worst.size() == kWorstKept) {
-      if (size <= worst.rbegin()->first) return;
-      worst.erase(std::prev(worst.end()));
-    }
-    worst.emplace(size, ElementError{unravel(index, shape), left, right});
-  });
-  for (const auto& [size, element] : worst) map.worst.push_back(element);
-  if (map.differing == 0) return map;
-
-  std::vector<float> squares(map.elements);
-  const std::int64_t width = shape.empty() ? 1 : shape.back();
-  map.tiles = empty_tiles(map.elements / width, width);
-  for_each_scalar(reference, candidate, [&](std::size_t index, double left, double right) {
-    if (same_value(left, right)) return;
-    const double scaled = (right - left) / unit;
-    squares[index] =
-        std::isfinite(right - left) ? std::max(static_cast<float>(scaled * scaled), kTrace) : NAN;
-  });
-  for (std::int64_t row = 0; row < map.elements / width; ++row) {
-    std::span<float> rest = std::span(squares).subspan(row * width, width);
-    for (double& error : map.tiles.error[row / map.tiles.rows]) {
-      const auto count = std::min<std::size_t>(map.tiles.columns, rest.size());
-      error += settle(rest.first(count));
-      rest = rest.subspan(count);
-    }
+  const std::int64_t total = element_count(shape);
+  if (total == 0) return {};
+  // A power of two, so that dividing by it rounds nothing.
+  const double largest = std::max(reference.fingerprint.largest, candidate.fingerprint.largest);
+  Tally tally(std::move(shape), largest > 0 ? std::ldexp(1, std::ilogb(largest)) : 1);
+  std::array<double, kBlock> left{};
+  std::array<double, kBlock> right{};
+  for (std::int64_t first = 0, count = 0; first < total; first += count) {
+    count = std::min(kBlock, tally.run_from(first));
+    decode_values(reference, first, std::span(left).first(count));
+    decode_values(candidate, first, std::span(right).first(count));
+    tally.add(first, std::span(left).first(count), std::span(right).first(count));
   }
-  for (std::vector<double>& row : map.tiles.error) {
-    for (double& error : row) error = std::isfinite(error) ? std::sqrt(error) * unit : INFINITY;
-  }
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    map.axes.push_back(along_axis(squares, unit, shape, axis));
-  }
-  return map;
+  return std::move(tally).finish();
 }
 
 }  // namespace gradaudit
