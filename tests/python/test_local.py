@@ -441,3 +441,46 @@ def test_a_call_that_only_the_reference_makes_takes_no_anchor():
     audit(training(call=call)).assert_ok()
     fault = Fault(UP, "forward", 1.01)
     assert where(audit(training(with_faults(fault), call=call))) == (0, UP, "value")
+
+
+def test_half_a_percent_is_found_in_the_backward_after_the_loss(device):
+    """The labels' gradients are all equal, so they all round the same way."""
+    report = audit(training(with_faults(Fault("head", "backward", 1.005))), device)
+    assert where(report) == (0, "head", "input_grad")
+    assert report.findings[0].evidence["pattern"] == "scale"
+
+
+class FusedShift(torch.autograd.Function):
+    """(x + bias) * gain in float16, whose bias takes its gradient before that is rounded."""
+
+    @staticmethod
+    def forward(ctx, x, bias, gain):
+        ctx.gain = gain
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, ctx.gain.expand(grad.shape).sum(0), None
+
+
+def test_a_sum_may_take_subnormal_numbers_before_they_are_rounded(device):
+    class Shift(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.bias, self.gain = nn.Parameter(torch.zeros(8)), gain
+
+        def forward(self, x):
+            return (
+                x + self.bias.half()
+                if self.gain is None
+                else FusedShift.apply(x, self.bias, self.gain)
+            )
+
+    def train(run):
+        gain = 1e-6 * (1 + torch.rand(8, device=run.device))  # Some 25 of float16's smallest steps.
+        model = Shift(None if run.is_reference else gain).to(run.device)
+        run.watch(model)
+        with run.step():
+            (model(torch.randn(256, 8).to(run.device).half()).float() * gain).sum().backward()
+
+    assert audit(train, device, detect=0.5).verdict == "pass"

@@ -20,6 +20,12 @@ class Dither:
         wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
         bits = tensor.float().view(torch.int32)
         shares = self._tables[tensor.device][(bits ^ (bits >> 16)) & (_PATTERNS - 1)]
-        # An ulp is between half of eps and all of it, as a share of the number.
-        size = 0.75 * max(eps, torch.finfo(tensor.dtype).eps)
-        return (wide * shares).mul_(size).nan_to_num_(0, 0, 0)
+        kind = torch.finfo(tensor.dtype)
+        if eps > kind.eps:
+            # An ulp is between half of eps and all of it, as a share of the number.
+            return (wide * shares).mul_(0.75 * eps).nan_to_num_(0, 0, 0)
+        # The gap to the next smaller magnitude, so that the sum still rounds to the same number.
+        # Below a type's normal range, it shrinks no more.
+        size = wide.abs().mul_(1 - kind.eps / 2).clamp_min_(kind.smallest_normal)
+        ulp = size.frexp().exponent.to(wide.dtype).exp2_().mul_(0.49 * kind.eps)
+        return ulp.mul_(shares).nan_to_num_(0, 0, 0)

@@ -32,6 +32,7 @@ _STEADY = (
     "isnan", "isinf", "isposinf", "isneginf", "batch_norm", "attention", "dropout", "rnn", "_amp_",
 )  # fmt: skip
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_FEWEST_IN_PRODUCT = 32
 
 
 def rounds(call: Call) -> bool:
@@ -52,6 +53,13 @@ def may_be_widened(call: Call) -> bool:
     """Draws may depend on the type."""
     is_tied = any(word in call.name for word in _TIED_TO_TYPES)
     return "attention_for_cpu" in call.name or not (is_tied or call.signature.is_random)
+
+
+def reads_stored_numbers(call: Call) -> bool:
+    """A compiler fuses nothing into the inputs of a product of matrices, unless they are tiny."""
+    if call.name not in ("mm", "addmm", "bmm", "baddbmm"):
+        return False
+    return all(min(matrix.shape[-2:]) >= _FEWEST_IN_PRODUCT for matrix in call.args[-2:])
 
 
 def tests_signs(call: Call) -> bool:

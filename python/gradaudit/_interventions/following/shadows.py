@@ -191,6 +191,7 @@ class Shadows:
     def _run_again(self, call: Call, wide: torch.dtype | None) -> list[torch.Tensor]:
         """Without a wider type, on inputs that have rounded otherwise."""
         written = {id(tensor) for tensor in call.written_tensors()}
+        is_stored = self._dither is not None and ops.reads_stored_numbers(call)
 
         def convert(value: Any) -> Any:
             if isinstance(value, (list, tuple)):
@@ -201,6 +202,8 @@ class Shadows:
                 return value
             residual = self.residual_of(value)
             dtype = wide if wide and value.dtype in _RESIDUAL_TYPES else value.dtype
+            if residual is not None and is_stored:
+                return (value + residual).to(value.dtype).to(dtype)
             copy = value.to(dtype, copy=residual is not None or id(value) in written)
             if residual is not None and not wide:
                 # Half an ulp alone would be rounded away again. To double more than that would
