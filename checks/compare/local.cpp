@@ -73,6 +73,16 @@ bool has_whole_line(const Measurement& measured) {
       });
 }
 
+// What is left of an error beside its part along the true tensor.
+double rest_of(const Deviation& found) {
+  return std::sqrt(std::max(found.error * found.error - found.scale * found.scale, 0.0));
+}
+
+// Only then can a factor explain it, whatever its limits come to be.
+bool is_mostly_scale(const Deviation& found) {
+  return std::fabs(found.scale) > rest_of(found);
+}
+
 void raise(Deviation& limits, const Deviation& other) {
   for (const auto number : kNumbers) limits.*number = std::max(limits.*number, other.*number);
 }
@@ -89,10 +99,10 @@ bool is_as_large(const Deviation& found, const LocalJudgement& fault, double sha
 bool is_scaled(const LocalJudgement& judgement) {
   const Deviation& found = judgement.measured.candidate;
   const double size = std::fabs(found.scale);
-  const double rest = std::sqrt(std::max(found.error * found.error - size * size, 0.0));
   // The rest grows with the tensor.
   const double allowed = judgement.limits.error * std::max(1.0, std::fabs(1 + found.scale));
-  return size > judgement.limits.scale && size > rest && rest <= std::max(allowed, 1e-3 * size);
+  return size > judgement.limits.scale && is_mostly_scale(found) &&
+         rest_of(found) <= std::max(allowed, 1e-3 * size);
 }
 
 void Local::Entry::rule() {
@@ -122,7 +132,8 @@ void Local::Entry::rule() {
   }
   if (!measured.is_comparable || excess <= 1) {
     ruling = measured.is_comparable ? Ruling::Agrees : Ruling::Open;
-  } else if (!is_coarse_type(coarsest_eps) && excess < kPlainInWideTypes) {
+  } else if ((!is_coarse_type(coarsest_eps) && excess < kPlainInWideTypes) ||
+             (measured.trail == Trail::Fragile && !is_mostly_scale(measured.candidate))) {
     ruling = Ruling::Open;
   } else if (std::ssize(dithered) < (excess > kPlainExcess ? 2 : kDitheredRuns)) {
     ruling = Ruling::Doubtful;

@@ -1,5 +1,6 @@
 #include "checks/runs/anchors.h"
 
+#include <algorithm>
 #include <map>
 #include <span>
 
@@ -31,6 +32,18 @@ std::uint64_t bytes_of(const std::vector<Record>& records) {
   Tally tally;
   std::uint64_t bytes = 0;
   for (const Record& record : records) bytes += tally.add(record);
+  return bytes;
+}
+
+// Of the first step.
+std::uint64_t bytes_without_probes(const Trace& trace) {
+  Tally tally;
+  std::uint64_t bytes = bytes_of(trace.start);
+  for (const Record& record : trace.steps[0].records) {
+    const Site& site = record.site;
+    if (site.kind == Kind::State || public_kind(site.kind) == Kind::FinalGrad)
+      bytes += tally.add(record);
+  }
   return bytes;
 }
 
@@ -72,6 +85,9 @@ std::vector<Anchoring> plan_windows(const Trace& trace, std::uint64_t bytes) {
     windows = {{.last_step = step.index}};
   }
   if (!windows.empty()) return windows;
+  // Each window takes a run of the candidate, so one step may have some of the bare run's room.
+  if (taken + std::max(bytes_without_probes(trace), bytes / 2) <= 2 * bytes)
+    return {{.last_step = trace.steps[0].index}};
 
   std::vector<Part> joined;
   for (Part& part : modules_of(trace)) {

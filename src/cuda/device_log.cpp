@@ -1,6 +1,7 @@
 #include "src/cuda/device_log.h"
 
 #include <algorithm>
+#include <span>
 #include <stdexcept>
 #include <unordered_map>
 #include <unordered_set>
@@ -139,7 +140,21 @@ class RingLog final : public DeviceLog {
   // A buffer for one eager probe; `take_values` gives it back.
   std::byte* borrow(std::size_t bytes) {
     auto spare = spare_buffers_.extract(bytes);
-    return spare ? spare.mapped() : allocate(bytes);
+    return spare ? spare.mapped() : cut_from_slab(bytes);
+  }
+
+  // A run may keep a thousand tensors, and each cudaMalloc and cudaFree waits for the driver.
+  std::byte* cut_from_slab(std::size_t bytes) {
+    constexpr std::size_t kAlignment = 256;
+    constexpr std::size_t kLargestSlab = std::size_t{256} << 20;
+    bytes = (bytes / kAlignment + 1) * kAlignment;
+    borrowed_bytes_ += bytes;
+    if (bytes > slab_.size()) {
+      const std::size_t size = std::min(borrowed_bytes_ / 4, kLargestSlab);
+      if (4 * bytes > size) return allocate(bytes);
+      slab_ = {allocate(size), size};
+    }
+    return std::exchange(slab_, slab_.subspan(bytes)).data();
   }
 
   void take_values(const RingEntry& entry, cudaStream_t stream, Entry& into) {
@@ -169,6 +184,8 @@ class RingLog final : public DeviceLog {
   std::unordered_map<cudaStream_t, Scratch*> eager_scratch_;
   std::unordered_map<Counter, Store> stores_;  // By ticket.
   std::unordered_multimap<std::size_t, std::byte*> spare_buffers_;
+  std::span<std::byte> slab_;  // What is left of the latest.
+  std::size_t borrowed_bytes_ = 0;
 };
 
 }  // namespace

@@ -55,6 +55,13 @@ TEST_F(Judging, HalfAPercentIsWrongAndRoundingIsNot) {
   EXPECT_EQ(pattern(), "it is 0.5% too large");
 }
 
+TEST_F(Judging, ATippedChoiceTakesFurtherRunsOnlyIfAFactorMayExplainIt) {
+  measured_.trail = Trail::Fragile;
+  measured_.candidate = kSpread;
+  EXPECT_EQ(add(Yardstick::Eager, kRounding), Ruling::Open);
+  EXPECT_EQ(after_all_runs(kHalfPercent, Trail::Fragile), Ruling::Wrong);
+}
+
 TEST_F(Judging, AnExactEagerKernelLeavesRoomForOneRounding) {
   measured_.candidate = kRounding;
   EXPECT_EQ(add(Yardstick::Eager, {}), Ruling::Agrees);
@@ -98,10 +105,13 @@ TEST(Anchors, WholeStepsAreKeptWhileTheyFitAndThenWindows) {
   EXPECT_EQ(steps[0].last_step, 1);
   EXPECT_FALSE(steps[0].sites);
 
-  const std::vector<Anchoring> windows = plan_windows(trace, 8 * kRecord);
-  ASSERT_EQ(windows.size(), 2U);
-  EXPECT_TRUE(windows[0].has(kGrad) && windows[0].has(kState));
-  EXPECT_TRUE(windows[1].has({"v", Kind::State}) && !windows[1].has(kState));
+  EXPECT_FALSE(plan_windows(trace, 8 * kRecord).at(0).sites);  // It borrows the bare run's room.
+  const std::vector<Anchoring> windows = plan_windows(trace, 6 * kRecord);
+  ASSERT_EQ(windows.size(), 3U);
+  for (const Site& site : {kGrad, kState, Site{"v", Kind::State}}) {
+    const auto has_it = [&site](const Anchoring& window) { return window.has(site); };
+    EXPECT_EQ(std::ranges::count_if(windows, has_it), 1) << site.name;
+  }
 }
 
 TEST(Anchors, ASensitivityIsToldInPercentAndNeverTooSmall) {
