@@ -9,6 +9,7 @@
 #include "checks/checks.h"
 #include "checks/compare/pooling.h"
 #include "checks/compare/steps.h"
+#include "checks/runs/inquiry.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -21,13 +22,15 @@ class Accumulation {
   explicit Accumulation(Audit& audit)
       : audit_(audit),
         baseline_(audit.baseline()),
+        is_asked_(audit.config.has(Check::Accumulation)),
         root_(first_root(baseline_)),
         whole_batch_(audit.config, baseline_, audit.runs, audit.explainer()) {}
 
   void run() {
     const Trace& candidate = *baseline_.probed.trace;
     const bool has_other_reference =
-        audit_.loops.has_other_reference || baseline_.pairing.whole_batch;
+        (audit_.loops.has_other_reference && !stands_alone(audit_.config)) ||
+        baseline_.pairing.whole_batch;
     bool accumulates = has_other_reference && candidate.facts.hides_micro_batches;
     for (const Step& step : candidate.steps) {
       const std::vector<Window> windows = find_windows(candidate, step);
@@ -47,7 +50,7 @@ class Accumulation {
     for (const auto& [reason, names] : unchecked_) {
       audit_.casebook.gaps.push_back({reason, {names.begin(), names.end()}});
     }
-    if (!baseline_.pairing.whole_batch) {
+    if (!baseline_.pairing.whole_batch && (is_asked_ || accumulates)) {
       audit_.casebook.gaps.push_back(
           {"each micro-batch's weight, and so a missing division, without a reference that takes "
            "each batch whole"});
@@ -55,7 +58,7 @@ class Accumulation {
     audit_.casebook.resolutions = whole_batch_.resolutions();
     if (const auto& obstacle = whole_batch_.obstacle())
       audit_.casebook.obstacles.push_back(*obstacle);
-    if (accumulates) return;
+    if (accumulates || !is_asked_) return;
     audit_.casebook.obstacles.push_back(
         {"no step was seen to add two finite micro-batches into one update",
          "put all micro-batches of an update in one run.step(), and keep the kinds "
@@ -67,7 +70,7 @@ class Accumulation {
   // A whole batch shows whether they are right, in the tensors that the optimizer holds.
   void note_sums_elsewhere(const std::vector<Window>& windows) {
     Names& names = unchecked_["sums that are kept outside .grad, for an optimizer of copies"];
-    if (names.empty() && !baseline_.pairing.whole_batch) {
+    if (names.empty() && is_asked_ && !baseline_.pairing.whole_batch) {
       audit_.casebook.obstacles.push_back(
           {"the optimizer updates copies of the weights, and .grad is emptied after each "
            "micro-batch, so no sum could be seen",
@@ -185,6 +188,7 @@ class Accumulation {
 
   Audit& audit_;
   const Baseline& baseline_;
+  const bool is_asked_;  // Or else `gradients` checks the sums, which a loop need not have.
   std::optional<Root> root_;
   WholeBatch whole_batch_;
   Names summed_otherwise_;                  // As of the last step that both runs began alike.

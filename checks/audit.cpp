@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "checks/checks.h"
+#include "checks/gradients/mutations.h"
 #include "checks/report/verdict.h"
 #include "checks/runs/capture_path.h"
 #include "checks/runs/following.h"
+#include "checks/runs/inquiry.h"
 #include "checks/runs/repetition.h"
 #include "checks/runs/rounding.h"
 #include "src/text.h"
@@ -13,10 +15,14 @@
 namespace gradaudit {
 namespace {
 
-void check_patterns(const Config& config, const Trace& reference, const Trace& candidate) {
+void check_patterns(const Config& config, const Trace& reference, const Trace& candidate,
+                    const TracePtr& inquiry) {
   if (reference.is_cut_off || candidate.is_cut_off) return;
   std::set<std::string> names = reference.facts.names;
   names.insert(candidate.facts.names.begin(), candidate.facts.names.end());
+  if (inquiry) {
+    for (const TriedFunction& function : inquiry->answers.functions) names.insert(function.name);
+  }
   // Otherwise a better account exists: that nothing was watched, or why the run stopped.
   if (reference.facts.watched && !candidate.facts.failure) require_matches(config, names);
 }
@@ -39,8 +45,10 @@ Survey survey(const Config& config, const Baseline& baseline) {
   Survey made{.check = join(names_of(config.checks), ", "),
               .backend = what_ran(candidate.facts),
               .device = candidate.facts.device,
-              .bitwise = !baseline.path_sensitivity && !probed.outcomes.empty() &&
-                         probed.bitwise() && baseline.bare.comparison.bitwise(),
+              .has_reference = !stands_alone(config),
+              .bitwise = !stands_alone(config) && !baseline.path_sensitivity &&
+                         !probed.outcomes.empty() && probed.bitwise() &&
+                         baseline.bare.comparison.bitwise(),
               .sensitivity = baseline.sensitivity(),
               .has_measured_limits =
                   config.tolerance.mode == Tolerance::Mode::Auto &&
@@ -64,11 +72,20 @@ Survey survey(const Config& config, const Baseline& baseline) {
 
 const Baseline& Audit::baseline() {
   if (!baseline_) {
-    baseline_ = std::make_unique<Baseline>(run_baseline(config, loops, runs));
-    check_patterns(config, *baseline_->reference, *baseline_->probed.trace);
+    if (config.has(Check::Gradients)) runs.expect(inquiry_plan());
+    const TracePtr alone = stands_alone(config) ? inquiry() : nullptr;
+    baseline_ = std::make_unique<Baseline>(alone ? lone_baseline(config, loops, runs, alone)
+                                                 : run_baseline(config, loops, runs));
+    check_patterns(config, *baseline_->reference, *baseline_->probed.trace,
+                   config.has(Check::Gradients) ? inquiry() : nullptr);
     follow_capture_path(config, runs, *baseline_, casebook);
   }
   return *baseline_;
+}
+
+TracePtr Audit::inquiry() {
+  if (!inquiry_) inquiry_ = runs.run(inquiry_plan());
+  return *inquiry_;
 }
 
 Explainer& Audit::explainer() {
@@ -81,6 +98,7 @@ std::optional<Root> Audit::first_difference() {
   const std::optional<Root> root = first_root(baseline());
   // Tapes of runs that were each fed other data would show any fault by chance.
   if (root && (may_be_data(*root, *baseline_) || !explainer().is_certain(*root))) {
+    if (const auto plan = plan_for_mutations(config, *baseline_, *root)) runs.expect(*plan);
     if (!may_be_rounding(config, *baseline_)) {
       explainer().expect(*root);
     } else if (expect_first_look(config, runs, *baseline_)) {
@@ -98,7 +116,10 @@ void Audit::file(Finding finding) {
 
 void run_checks(Audit& audit) {
   for (const ListedCheck& check : kChecks) {
-    if (!check.only_for || audit.config.has(*check.only_for)) check.run(audit);
+    const auto is_picked = [&audit](std::optional<Check> word) {
+      return word && audit.config.has(*word);
+    };
+    if (!check.only_for[0] || std::ranges::any_of(check.only_for, is_picked)) check.run(audit);
   }
 }
 

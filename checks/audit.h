@@ -23,6 +23,9 @@ class Audit {
   const Baseline& baseline();
   Explainer& explainer();
 
+  // The run of `check: gradients`, made on first use; null if the runner cannot make it.
+  TracePtr inquiry();
+
   // The first that rounding does not explain. The first call may take noise runs, and then ends the
   // life of all roots and outcomes from before it.
   std::optional<Root> first_difference();
@@ -38,6 +41,7 @@ class Audit {
  private:
   std::unique_ptr<Baseline> baseline_;
   std::unique_ptr<Explainer> explainer_;
+  std::optional<TracePtr> inquiry_;
   bool knows_rounding_ = false;
   std::optional<Root> first_difference_;
 };

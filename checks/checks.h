@@ -9,6 +9,7 @@
 
 namespace gradaudit {
 
+void check_gradients(Audit& audit);
 void check_accumulation(Audit& audit);
 void check_parity(Audit& audit);
 void check_ranks(Audit& audit);
@@ -17,13 +18,14 @@ void check_contrast(Audit& audit);
 
 struct ListedCheck {
   void (*run)(Audit&);
-  std::optional<Check> only_for;  // The word under `check:` that picks it; absent if any does.
+  std::array<std::optional<Check>, 2> only_for;  // The words under `check:` that pick it, or none.
 };
 
-// Accumulation comes before parity, since its findings account for what differs from a whole batch,
-// and spare the noise runs. The sensitivity is known only after parity.
+// Parity comes after the checks whose findings account for a difference, and spare its noise runs.
+// The sensitivity is known only after parity.
 inline constexpr auto kChecks = std::to_array<ListedCheck>({
-    {check_accumulation, Check::Accumulation},
+    {check_gradients, {Check::Gradients}},
+    {check_accumulation, {Check::Accumulation, Check::Gradients}},
     {check_parity},
     {check_ranks},
     {check_activity},

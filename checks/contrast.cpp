@@ -4,6 +4,7 @@
 #include <set>
 
 #include "checks/checks.h"
+#include "checks/runs/inquiry.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -122,7 +123,8 @@ void check_contrast(Audit& audit) {
          "set backend: compile and pass the step or the model to run.capture, or leave the setting "
          "out"});
   }
-  if (baseline.reference->steps.empty() || !(is_parity || candidate.captures)) return;
+  if (baseline.reference->steps.empty() || stands_alone(audit.config)) return;
+  if (!is_parity && !candidate.captures) return;
   if (candidate.capture() == Capture::Nothing) {
     if (is_parity) check_two_loops(audit, reference, *baseline.probed.trace);
     return;

@@ -10,6 +10,7 @@
 #include "checks/explain/compilation.h"
 #include "checks/explain/divergence.h"
 #include "checks/explain/final_gradients.h"
+#include "checks/gradients/mutations.h"
 #include "checks/runs/repetition.h"
 #include "src/text.h"
 
@@ -43,6 +44,8 @@ Finding explain(Audit& audit, const Root& first) {
     explain_by_batches(audit.config, baseline, explainer, root, finding);
   } else {
     explain_by_sums(baseline, explainer, finding);
+    if (is_only_a_phase(finding))
+      explain_by_mutations(audit.config, audit.runs, baseline, root, finding);
     name_stage(audit.config, audit.runs, baseline, root, finding);
   }
   if (is_bare && !baseline.pairing.whole_batch && is_only_a_phase(finding)) {

@@ -50,7 +50,7 @@ Report audit_loops(const Loop& train, const std::filesystem::path& path, const L
   const auto run = [&](const RunPlan& plan) -> std::optional<Trace> {
     // These need Python's dispatch modes and patches.
     if (plan.tape_from || plan.capturing_steps || plan.without_dropout || plan.probe_losses ||
-        plan.loss_factor != 1)
+        plan.loss_factor != 1 || plan.inquiry)
       return std::nullopt;
     Trace trace =
         execute(plan.role == Role::Reference && reference ? reference : train, config, plan, known);

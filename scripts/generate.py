@@ -13,7 +13,11 @@ from pathlib import Path
 from gradaudit._native import core
 
 ROOT = Path(__file__).parents[1]
-_NEEDS = {"gpu_bug": " It needs a GPU.", "accumulation_bug": " It needs `check: accumulation`."}
+_NEEDS = {
+    "gpu_bug": " It needs a GPU.",
+    "accumulation_bug": " It needs `check: accumulation`.",
+    "gradients_bug": " It needs `check: gradients`.",
+}
 
 
 def page(path: Path) -> str:

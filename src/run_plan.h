@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "src/inquiry.h"
 #include "src/log.h"
 #include "src/site.h"
 
@@ -86,11 +87,13 @@ struct RunPlan {
   double loss_factor = 1;  // Each backward starts from this, in place of 1.
   // A script's DataLoaders give the samples that they gave to the first reference with this set.
   bool shares_batches = false;
+  std::optional<Inquiry> inquiry;
 
   // Whether nothing of ours could make the loop raise. A reference is eager by definition.
   [[nodiscard]] bool is_as_written() const {
     return !tape_from && writes.empty() && !probe_losses && loss_factor == 1 && !jitter &&
            !capturing_steps && !without_dropout && !probe_input_grads && !anchoring && !following &&
+           !(inquiry && (inquiry->notes_mutations || !inquiry->protect.empty())) &&
            (!stage || role == Role::Reference);
   }
 };

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "src/backend.h"
+#include "src/inquiry.h"
 #include "src/measurement.h"
 #include "src/record.h"
 #include "src/source.h"
@@ -132,6 +133,7 @@ struct Trace {
   std::vector<Record> start;  // State before the first compared step.
   std::vector<Step> steps;
   std::vector<Measurement> measurements;   // Of a run that follows anchors.
+  Answers answers;                         // Of a run with an inquiry.
   std::map<Site, std::string> unreadable;  // With what kind of tensor each was.
   std::uint64_t lost = 0;                  // The most observations that one step lost.
   std::uint64_t lost_values = 0;

@@ -10,17 +10,6 @@ namespace {
 
 constexpr std::size_t kIndicesShown = 6;
 
-// "0.5% too large", "zero", "2 times what it should be"
-std::string in_words(double factor, double blur) {
-  if (std::fabs(factor) <= blur) return "zero";
-  if (std::fabs(factor + 1) <= blur) return "negated";
-  if (factor > 0.55 && factor < 1.45) {
-    return concat(std::setprecision(2), 100 * std::fabs(factor - 1), "% too ",
-                  factor > 1 ? "large" : "small");
-  }
-  return concat(std::setprecision(3), factor, " times the right value");
-}
-
 struct Part {
   const char* pattern;
   const char* noun;
@@ -49,24 +38,37 @@ std::optional<Part> wrong_part(const LocalJudgement& judgement) {
 
 std::string describe(const Part& part, double blur) {
   const Outliers& outliers = *part.outliers;
-  const std::vector<std::int64_t>& indices = outliers.indices;
-  std::vector<std::string> shown;
-  for (const std::int64_t index : indices) {
-    if (shown.size() < kIndicesShown) shown.push_back(concat(index));
-  }
-  std::string which = join(shown, ", ");
-  if (outliers.count > 2 && std::ssize(indices) == outliers.count &&
-      indices.back() - indices.front() + 1 == outliers.count) {
-    which = concat(indices.front(), " to ", indices.back());
-  } else if (outliers.count > std::ssize(shown)) {
-    which += concat(" and ", outliers.count - std::ssize(shown), " more");
-  }
-  return concat(part.noun, outliers.count == 1 ? " " : "s ", which,
+  return concat(name_indices(part.noun, outliers.indices, outliers.count),
                 outliers.count == 1 ? " is " : " are ",
                 outliers.factor ? in_words(*outliers.factor, blur) : "wrong");
 }
 
 }  // namespace
+
+std::string in_words(double factor, double blur) {
+  if (std::fabs(factor) <= blur) return "zero";
+  if (std::fabs(factor + 1) <= blur) return "negated";
+  if (factor > 0.55 && factor < 1.45) {
+    return concat(std::setprecision(2), 100 * std::fabs(factor - 1), "% too ",
+                  factor > 1 ? "large" : "small");
+  }
+  return concat(std::setprecision(3), factor, " times the right value");
+}
+
+std::string name_indices(const std::string& noun, const std::vector<std::int64_t>& indices,
+                         std::int64_t count) {
+  std::vector<std::string> shown;
+  for (const std::int64_t index : indices) {
+    if (shown.size() < kIndicesShown) shown.push_back(concat(index));
+  }
+  std::string which = join(shown, ", ");
+  if (count > 2 && std::ssize(indices) == count && indices.back() - indices.front() + 1 == count) {
+    which = concat(indices.front(), " to ", indices.back());
+  } else if (count > std::ssize(shown)) {
+    which += concat(" and ", count - std::ssize(shown), " more");
+  }
+  return concat(noun, count == 1 ? " " : "s ", which);
+}
 
 void add_pattern(const LocalJudgement& judgement, Finding& finding) {
   constexpr double kBlur = 0.02;  // Of a factor, within which it is called 0 or -1.

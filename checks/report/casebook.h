@@ -34,6 +34,7 @@ struct Casebook {
   std::vector<Obstacle> obstacles;
   std::vector<Gap> gaps;
   std::vector<double> resolutions;  // Of each fit of micro-batches' weights to a whole batch.
+  std::vector<CheckedDerivative> derivatives;
 };
 
 bool is_allowed(const Config& config, const Finding& finding);

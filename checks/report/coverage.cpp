@@ -57,7 +57,8 @@ Coverage measure_coverage(const Trace& reference, const Trace& candidate,
   add("inputs that differ while their module's outputs agree",
       describe_all(comparison.harmless_inputs));
   add("as noisy as they are large in some step", describe_all(drowned));
-  add("all NaN in both runs in some step", describe_all(all_nan));
+  add(&reference == &candidate ? "all NaN in some step" : "all NaN in both runs in some step",
+      describe_all(all_nan));
   std::vector<std::string> skipped;
   skipped.reserve(comparison.skipped_steps.size());
   for (const int step : comparison.skipped_steps) skipped.push_back(concat("step ", step));

@@ -11,6 +11,7 @@
 namespace gradaudit {
 
 struct Coverage {
+  bool has_loop = true;  // Or else one function was checked alone.
   int steps = 0;
   std::size_t sites = 0;
   std::size_t tensors = 0;
@@ -20,6 +21,7 @@ struct Coverage {
   std::set<std::string> changed;  // Each way in which the audited program was not the user's.
   std::vector<Site> one_sided;
   std::vector<WeakSite> weakest;
+  std::vector<CheckedDerivative> derivatives;
   std::optional<double> bare_sensitivity;  // Absent without a bare run.
   Compilation compilation;  // Of the run without probes, which compiles what the user's would.
 };

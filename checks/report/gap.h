@@ -1,4 +1,4 @@
-// Something that an audit did not check.
+// Something that an audit did not check, and a derivative that it did.
 #pragma once
 
 #include <string>
@@ -7,6 +7,13 @@
 #include "src/text.h"
 
 namespace gradaudit {
+
+// What a backward gives to one input was found right, within a relative error.
+struct CheckedDerivative {
+  std::string function;
+  std::string argument;
+  double limit = 0;
+};
 
 struct Gap {
   std::string what;

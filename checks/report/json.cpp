@@ -72,6 +72,10 @@ std::string to_json(const Report& report) {
     return Json{{"source", found.source ? Json(in_short(*found.source)) : Json()},
                 {"reason", found.reason}};
   };
+  const auto derivative_json = [](const CheckedDerivative& checked) {
+    return Json{
+        {"function", checked.function}, {"argument", checked.argument}, {"limit", checked.limit}};
+  };
   const auto obstacle_json = [](const Obstacle& obstacle) {
     return Json{{"message", obstacle.message}, {"fix", obstacle.fix}};
   };
@@ -100,6 +104,7 @@ std::string to_json(const Report& report) {
         {"skipped_cuda_graphs", coverage.compilation.skipped_cuda_graphs},
         {"not_checked", list(coverage.not_checked, std::mem_fn(&Gap::in_full))},
         {"weakest", list(coverage.weakest, weak_json)},
+        {"derivatives", list(coverage.derivatives, derivative_json)},
         {"bare_sensitivity", coverage.bare_sensitivity ? Json(*coverage.bare_sensitivity) : Json()},
         {"changed", coverage.changed},
         {"one_sided", list(coverage.one_sided, site_json)}}}};

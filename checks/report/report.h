@@ -27,6 +27,7 @@ struct Survey {
   std::string check;
   std::string backend;
   std::string device;
+  bool has_reference = true;
   bool bitwise = false;
   double sensitivity = 0;
   bool has_measured_limits = false;  // Whether `auto` gave limits, and not only the config.

@@ -1,6 +1,7 @@
 #include "src/text.h"
 
 #include <iomanip>
+#include <map>
 
 #include "checks/report/report.h"
 
@@ -56,7 +57,7 @@ std::string coverage_of(const Report& report) {
                    counted(compilation.graph_breaks, "graph break"), ", ",
                    counted(compilation.skipped_cuda_graphs, "skipped CUDA graph"));
   }
-  if (report.sensitivity == 0 && !report.obstacles.empty()) return text;
+  if (report.sensitivity == 0 && (!report.obstacles.empty() || !report.has_reference)) return text;
   text += "; sensitivity " + (report.sensitivity > 0 ? scientific(report.sensitivity) : "0");
   if (const double bare = coverage.bare_sensitivity.value_or(0); bare > 2 * report.sensitivity &&
                                                                  report.verdict == Verdict::Pass &&
@@ -87,6 +88,26 @@ std::string describe(const std::vector<WeakSite>& weakest) {
   return list_some(texts, kSitesShown);
 }
 
+// Each function once, with its widest limit.
+std::string describe(const std::vector<CheckedDerivative>& derivatives) {
+  constexpr std::size_t kFunctionsShown = 6;
+  std::map<std::string, std::pair<std::set<std::string>, double>> functions;
+  for (const auto& [function, argument, limit] : derivatives) {
+    auto& [arguments, widest] = functions[function];
+    arguments.insert(argument);
+    widest = std::max(widest, limit);
+  }
+  std::vector<std::string> texts;
+  texts.reserve(functions.size());
+  for (const auto& [name, found] : functions) {
+    const auto& [arguments, widest] = found;
+    const std::string which =
+        arguments.size() == 1 ? *arguments.begin() : counted(arguments.size(), "input");
+    texts.push_back(concat(name, " (", which, ", within ", percent(widest), ")"));
+  }
+  return list_some(texts, kFunctionsShown);
+}
+
 }  // namespace
 
 std::string headline(const Report& report) {
@@ -107,7 +128,8 @@ std::vector<Detail> lines_of(const Report& report) {
     add_line(out, "note", account_of(note) + (place.empty() ? "" : " [" + place + "]"));
   }
   add_line(out, "audited", describe(report.subject));
-  add_line(out, "covered", coverage_of(report));
+  if (report.coverage.has_loop) add_line(out, "covered", coverage_of(report));
+  add_line(out, "right", describe(report.coverage.derivatives));
   add_breaks(out, report.coverage.compilation.breaks);
   if (report.findings.empty()) add_line(out, "weakest", describe(report.coverage.weakest));
   for (const Gap& gap : report.coverage.not_checked) add_line(out, "unseen", gap.in_short());

@@ -63,6 +63,14 @@ std::string worth(double sensitivity, double of_gradients) {
                 percent(of_gradients), " in a single gradient");
 }
 
+std::string without_reference(const Report& report, bool has_allowed) {
+  std::string text = has_allowed ? "no finding but the allowed" : "no fault";
+  if (report.coverage.has_loop) text += " in " + counted(report.coverage.steps, "step");
+  if (report.coverage.derivatives.empty()) return text;
+  return concat(text, "; an error of ", percent(report.sensitivity), " in ",
+                report.coverage.has_loop ? "a custom" : "the", " backward would have shown");
+}
+
 }  // namespace
 
 Report decide(const Config& config, Casebook casebook, Survey survey) {
@@ -74,6 +82,10 @@ Report decide(const Config& config, Casebook casebook, Survey survey) {
   append(report.notes, std::move(casebook.notes));
   append(report.coverage.not_checked, std::move(casebook.gaps));
 
+  report.coverage.derivatives = std::move(casebook.derivatives);
+  for (const CheckedDerivative& checked : report.coverage.derivatives) {
+    if (!report.has_reference) report.sensitivity = std::max(report.sensitivity, checked.limit);
+  }
   const double of_gradients = report.sensitivity;
   if (!casebook.resolutions.empty()) {
     report.sensitivity = std::min(of_gradients, median(casebook.resolutions));
@@ -90,6 +102,9 @@ Report decide(const Config& config, Casebook casebook, Survey survey) {
     report.summary = report.obstacles[0].sort == Obstacle::Sort::Recording
                          ? "a recording ended early"
                          : "this audit could not have seen a bug";
+  } else if (!report.has_reference) {
+    report.verdict = Verdict::Pass;
+    report.summary = without_reference(report, !allowed.empty());
   } else {
     report.verdict = Verdict::Pass;
     append(report.notes, std::move(casebook.notes_on_a_pass));

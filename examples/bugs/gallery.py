@@ -36,6 +36,7 @@ class Bug:
 bug = Bug
 gpu_bug = partial(Bug, needs_gpu=True)
 accumulation_bug = partial(Bug, settings={"check": "accumulation"})
+gradients_bug = partial(Bug, settings={"check": "gradients"})
 
 
 def against(reference: Callable[..., None]) -> Callable[[Loop], Bug]:
@@ -75,6 +76,28 @@ def update(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+
+
+def fit(run: Run, middle: nn.Module) -> None:
+    """Trains a classifier around that layer."""
+    model, optimizer = classifier(run, middle)
+    for x, y in batches(run, 3):
+        with run.step():
+            update(optimizer, nn.functional.cross_entropy(model(x), y))
+
+
+class Layer(nn.Module):
+    """It calls a function of its input and its parts."""
+
+    def __init__(
+        self, function: Callable[..., torch.Tensor], *parts: nn.Module | nn.Parameter
+    ) -> None:
+        super().__init__()
+        self.function = function
+        self.parts = nn.ParameterList(parts)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.function(x, *self.parts)
 
 
 def batches(run: Run, count: int = 6) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -23,11 +23,12 @@ class OpenTracer {
     return tracer_.get();
   }
 
-  Trace close(Facts facts, Tape* tape, std::vector<Measurement> measurements) {
+  Trace close(Facts facts, Tape* tape, std::vector<Measurement> measurements, Answers answers) {
     enrolment_.reset();
     Trace trace = (*this)->finish(std::move(facts));
     if (tape != nullptr) trace.tape = std::move(*tape);
     trace.measurements = std::move(measurements);
+    trace.answers = std::move(answers);
     tracer_.reset();
     return trace;
   }
@@ -168,6 +169,7 @@ void bind_audit(py::module_& module) {
       .def_readonly("anchoring", &RunPlan::anchoring)
       .def_readwrite("saved_calls", &RunPlan::saved_calls)
       .def_readonly("following", &RunPlan::following)
+      .def_readonly("inquiry", &RunPlan::inquiry)
       .def_readonly("loss_factor", &RunPlan::loss_factor)
       .def_readwrite("stage", &RunPlan::stage)
       .def_property(

@@ -68,7 +68,10 @@ void bind_config(py::module_& module) {
                         return config;
                       }))
       .def_property_readonly("accumulates",
-                             [](const Config& config) { return config.has(Check::Accumulation); })
+                             [](const Config& config) {
+                               return config.has(Check::Accumulation) ||
+                                      config.has(Check::Gradients);
+                             })
       .def_readonly("train", &Config::train)
       .def_readonly("reference", &Config::reference)
       .def_readonly("backend", &Config::backend)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradaudit._audit.audit import audit
+    from gradaudit._audit.derivative import check_derivative
     from gradaudit._audit.trace import load_trace
     from gradaudit._errors import ConfigError, TraceError
     from gradaudit._probes.aten import aten_graphs
@@ -23,6 +24,7 @@ __all__ = [
     "TraceError",
     "aten_graphs",
     "audit",
+    "check_derivative",
     "inspect_graph",
     "load_trace",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "TraceError": "_errors",
     "aten_graphs": "_probes.aten",
     "audit": "_audit.audit",
+    "check_derivative": "_audit.derivative",
     "inspect_graph": "_probes.inspection",
     "load_trace": "_audit.trace",
 }

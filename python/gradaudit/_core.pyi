@@ -160,8 +160,93 @@ class RunPlan:
     saved_calls: list[str]
     following: Following | None
     loss_factor: float
+    inquiry: Inquiry | None
     log_records: int
     def __init__(self, role: Role, /) -> None: ...
+
+class Inquiry:
+    is_full: bool
+    notes_mutations: bool
+    protect: set[str]
+    seeks_writer: bool
+
+class Trial:
+    claimed: float
+    observed: float
+    noise: float
+    slack: float
+    def __init__(
+        self, claimed: float, observed: float, noise: float, slack: float, step: float, /
+    ) -> None: ...
+
+class Direction:
+    RANDOM: ClassVar[Direction]
+    STEEPEST: ClassVar[Direction]
+    LAST_LINE: ClassVar[Direction]
+    PART: ClassVar[Direction]
+
+class Portion:
+    def __init__(self, pattern: str, indices: list[int], count: int, /) -> None: ...
+
+class Derivative:
+    position: int | None
+    name: str
+    form: str
+    floor: float
+    trials: dict[Direction, list[Trial]]
+    part: Portion | None
+    unwritten: Portion | None
+    strides_error: float
+    is_missing: bool
+
+class TriedFunction:
+    name: str
+    modules: list[str]
+    step: int
+    source: Source | None
+    is_compiled: bool
+    must_take_any_strides: bool
+    trouble: str
+    derivatives: list[Derivative]
+
+class Weighed:
+    limit: float
+    is_in_doubt: bool
+    is_wrong: bool
+
+CONFIRMING_TRIALS: int
+
+def weigh_trials(trials: list[Trial], floor: float, /) -> Weighed: ...
+def report_on(config: Config, function: TriedFunction, device: str, /) -> Report: ...
+
+class Mutated:
+    SAVED: ClassVar[Mutated]
+    KEPT: ClassVar[Mutated]
+    INPUT: ClassVar[Mutated]
+    GRADIENT: ClassVar[Mutated]
+    RECOMPUTED: ClassVar[Mutated]
+    RESULT: ClassVar[Mutated]
+    BUFFER: ClassVar[Mutated]
+    name: str
+
+class Answers:
+    functions: list[TriedFunction]
+    writer: Source | None
+    other_optimizers: set[str]
+    replacements: dict[str, Source]
+    def add_update(self, name: str, step: int, share: float, rate: float, /) -> None: ...
+    def add_mutation(
+        self,
+        what: Mutated,
+        key: str,
+        step: int,
+        site: str,
+        function: str,
+        source: Source | None,
+        before: Fingerprint,
+        after: Fingerprint,
+        /,
+    ) -> None: ...
 
 class Source:
     file: str
@@ -291,7 +376,7 @@ class Tracer:
     def write(self, writer: RunWriter, facts: Facts, /) -> None: ...
     def take_anchors(self, of_start: bool, /) -> list[Record]: ...
     def close(
-        self, facts: Facts, tape: Tape | None, measurements: list[Measurement], /
+        self, facts: Facts, tape: Tape | None, measurements: list[Measurement], answers: Answers, /
     ) -> Trace: ...
 
 class Report:

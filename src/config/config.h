@@ -51,10 +51,11 @@ struct Allowance {
   std::vector<Located> globs;  // Empty for any site.
 };
 
-enum class Check : std::uint8_t { Parity, Accumulation };
+enum class Check : std::uint8_t { Parity, Accumulation, Gradients };
 
 // In the order of the enum.
-inline constexpr auto kCheckNames = std::to_array<std::string_view>({"parity", "accumulation"});
+inline constexpr auto kCheckNames =
+    std::to_array<std::string_view>({"parity", "accumulation", "gradients"});
 
 std::vector<std::string_view> names_of(const std::set<Check>& checks);
 

@@ -12,16 +12,27 @@ GRADAUDIT_MEMBERS(LogLimits, records, value_bytes, value_replays)
 GRADAUDIT_MEMBERS(Jitter, number, audit_seed, first_step, least_eps)
 GRADAUDIT_MEMBERS(Anchoring, last_step, sites, set)
 GRADAUDIT_MEMBERS(Following, set, dither, uneven)
+GRADAUDIT_MEMBERS(Inquiry, is_full, notes_mutations, protect, seeks_writer)
 GRADAUDIT_MEMBERS(RunPlan, role, purpose, last_step, keep, keep_step, limits, note_layers,
                   tape_captures, tape_from, writes, probe_losses, probe_input_grads, anchoring,
                   saved_calls, stage, jitter, following, capturing_steps, without_dropout,
-                  loss_factor, shares_batches)
+                  loss_factor, shares_batches, inquiry)
 
 GRADAUDIT_MEMBERS(Deviation, error, scale, row, column)
 GRADAUDIT_MEMBERS(Outliers, indices, count, share, rest, factor)
 GRADAUDIT_MEMBERS(Measurement, step, site, occurrence, trail, is_far, eps, coarsest_eps,
                   is_comparable, is_copy, is_of_change, was_replaced, candidate, eager, rows,
                   columns, elements)
+
+GRADAUDIT_MEMBERS(Trial, claimed, observed, noise, slack, step)
+GRADAUDIT_MEMBERS(Portion, pattern, indices, count)
+GRADAUDIT_MEMBERS(Derivative, position, name, form, floor, trials, part, unwritten, strides_error,
+                  is_missing)
+GRADAUDIT_MEMBERS(TriedFunction, name, modules, step, source, is_compiled, must_take_any_strides,
+                  trouble, derivatives)
+GRADAUDIT_MEMBERS(Mutation, what, key, step, site, function, source, error)
+GRADAUDIT_MEMBERS(KeptUpdate, name, step, share, rate)
+GRADAUDIT_MEMBERS(Answers, functions, mutations, writer, updates, other_optimizers, replacements)
 
 GRADAUDIT_MEMBERS(Use, argument, position, storage, offset, shape, strides, dtype, on_host, slot)
 GRADAUDIT_MEMBERS(Setting, name, text, type)
@@ -62,7 +73,8 @@ RunPlan unpack_plan(std::string_view bytes) {
 // Its facts go as they are stored, in the file of a step without records.
 std::string pack(const Trace& trace) {
   store::Packer packer;
-  packer(store::encode_step({}, trace), trace.tape, trace.measurements, trace.start, trace.steps);
+  packer(store::encode_step({}, trace), trace.tape, trace.measurements, trace.answers, trace.start,
+         trace.steps);
   return std::move(packer.bytes);
 }
 
@@ -70,7 +82,7 @@ Trace unpack_trace(std::string_view bytes) {
   store::Unpacker unpacker(bytes);
   Trace trace;
   store::decode_step(unpacker.take<std::string>(), trace);
-  unpacker(trace.tape, trace.measurements, trace.start, trace.steps);
+  unpacker(trace.tape, trace.measurements, trace.answers, trace.start, trace.steps);
   return trace;
 }
 

@@ -41,6 +41,8 @@ def test_the_twin_passes(cause, bug, device):
     if "reference" in settings and "fixed" in inspect.signature(settings["reference"]).parameters:
         settings["reference"] = partial(settings["reference"], fixed=True)
     gradaudit.audit(bug.fixed, device=device, **settings).assert_ok()
+    if settings.get("check") != "gradients":
+        gradaudit.audit(bug.fixed, device=device, check="gradients").assert_ok()
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def test_stock_models(name, device):
     report.assert_ok()
     assert report.bitwise or "other ops while it is captured" in report.notes[0].message
     assert report.coverage["sites"] > 50
+    gradaudit.audit(train, device=device, check="gradients").assert_ok()
 
 
 def test_a_gan_with_two_optimizers_and_an_ema_copy(device):
@@ -75,6 +76,7 @@ def test_a_gan_with_two_optimizers_and_an_ema_copy(device):
     report = gradaudit.audit(train, device=device)
     assert_bitwise(report)
     assert report.coverage["replays"] == 8
+    gradaudit.audit(train, device=device, check="gradients").assert_ok()
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole step", "backward only"])
@@ -110,9 +112,11 @@ def test_fp16_with_a_scaler_that_skips_some_updates(whole, device):
     assert_bitwise(gradaudit.audit(train, device=device))
     changes = {later / earlier for earlier, later in itertools.pairwise(scales[2:12])}
     assert changes == {0.5, 1, 2}
+    gradaudit.audit(train, device=device, check="gradients").assert_ok()
 
 
 def test_the_example_gpt(device):
     assert_bitwise(gradaudit.audit(train_gpt.train, device=device))
+    gradaudit.audit(train_gpt.train, device=device, check="gradients").assert_ok()
     faulty = gradaudit.audit(train_gpt.frozen_rate, device=device)
     assert where(faulty) == (3, "tokens.weight", "state")

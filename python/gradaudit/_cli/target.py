@@ -24,7 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the same script with these arguments is the reference",
     )
     parser.add_argument("--config", metavar="C", help="a config with further settings")
-    parser.add_argument("--check", metavar="C", action="append", help="parity or accumulation")
+    parser.add_argument(
+        "--check", metavar="C", action="append", help="parity, accumulation or gradients"
+    )
     parser.add_argument(
         "--steps", metavar="N", type=int, help=f"compare N steps; of a script, {_STEPS} by default"
     )

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from gradaudit._interventions.capture_path import on_capture_path
 from gradaudit._interventions.dropout import without_dropout
 from gradaudit._interventions.following.follower import following
+from gradaudit._interventions.inquiry.inquiring import inquiring
 from gradaudit._interventions.losses import with_losses_probed, with_losses_scaled
 from gradaudit._interventions.noise import jittered
 from gradaudit._interventions.saved_calls import saving_calls
@@ -34,6 +35,8 @@ def intervening(run: OpenRun, plan: core.RunPlan) -> Iterator[None]:
             stack.enter_context(with_losses_probed(run))
         if plan.loss_factor != 1:
             stack.enter_context(with_losses_scaled(plan.loss_factor))
+        if plan.inquiry is not None:
+            stack.enter_context(inquiring(run, plan.inquiry))
         if plan.saved_calls:
             stack.enter_context(saving_calls(run, plan))
         yield

@@ -39,6 +39,20 @@ def audit_in_test(item: pytest.Item, arguments: dict[str, Any]) -> "Report":
     pytest.skip(str(failure))
 
 
+def check_in_test(
+    item: pytest.Item, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> "Report":
+    from gradaudit._audit.derivative import check_with
+
+    settings = {
+        key: value for key, value in _settings(item, {}).items() if key in ("allow", "detect")
+    }
+    report = check_with(settings, function, args, kwargs)
+    _keep(item, report)
+    report.assert_ok()
+    return report
+
+
 def take_entries(item: pytest.Item) -> list[Entry]:
     """Of the audits since the last call."""
     entries = item.stash.get(_ENTRIES, [])

@@ -1,4 +1,4 @@
-"""The hooks and the fixture that pytest finds through the entry point."""
+"""The hooks and the fixtures that pytest finds through the entry point."""
 
 from collections.abc import Callable, Generator
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from gradaudit._pytest.auditing import audit_in_test, take_entries
+from gradaudit._pytest.auditing import audit_in_test, check_in_test, take_entries
 from gradaudit._pytest.config_files import SUFFIXES, ConfigFile
 from gradaudit._pytest.summary import Summary
 
@@ -41,7 +41,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> ConfigFile
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    if "assert_parity" in getattr(item, "fixturenames", ()):
+    if {"assert_parity", "assert_derivative"} & set(getattr(item, "fixturenames", ())):
         item.add_marker("gradaudit")  # For `-m gradaudit`.
 
 
@@ -59,5 +59,16 @@ def assert_parity(request: pytest.FixtureRequest) -> Callable[..., "Report"]:
     def check(train: Any = None, **arguments: Any) -> "Report":
         __tracebackhide__ = True
         return audit_in_test(request.node, {"train": train, **arguments})
+
+    return check
+
+
+@pytest.fixture
+def assert_derivative(request: pytest.FixtureRequest) -> Callable[..., "Report"]:
+    """The same for gradaudit.check_derivative."""
+
+    def check(function: Any, /, *args: Any, **kwargs: Any) -> "Report":
+        __tracebackhide__ = True
+        return check_in_test(request.node, function, args, kwargs)
 
     return check

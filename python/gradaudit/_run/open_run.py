@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gradaudit._backends import BACKENDS, Backend, captured
+from gradaudit._backends.compile import CompileBackend
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
 from gradaudit._run.anchors import AnchorKeeper, Store
@@ -38,6 +39,10 @@ class OpenRun(GraphListener):
         scratch: Path,
         anchors: Store,
     ) -> None:
+        self.is_inquiring = plan.inquiry is not None
+        compiles = issubclass(BACKENDS[backend], CompileBackend)
+        backend = "eager" if self.is_inquiring and not compiles else backend
+        self.first_step = config.first_step
         self.device = device
         self.scratch = scratch
         self.anchors = anchors
@@ -60,6 +65,7 @@ class OpenRun(GraphListener):
         self.facts.backend, self.facts.device = backend, str(device)
         self.changed: set[str] = set()  # How this run is not the user's program, in words.
         self.measurements: list[core.Measurement] = []
+        self.answers = core.Answers()
         self.aten_graphs: dict[torch.fx.GraphModule, str] = {}  # With "forward" or "backward".
         self.backend = (Backend if self.is_reference else BACKENDS[backend])(config, device, graphs)
 
@@ -143,9 +149,9 @@ class OpenRun(GraphListener):
         wait_for_gpus()
         self.update_notes.take()
         self._tracer.begin_step(step if self.steps.is_compared else None)
-        if step == 0 < self._config.first_step:
+        if step == 0 < self.first_step:
             self.watcher.copies(self.watcher.parameters())
-        if step == self._config.first_step:
+        if step == self.first_step:
             self.watcher.observe_state(wait_for_gpus, with_grads=False)
             self._tracer.end_start()
             for listener in self.step_listeners:
@@ -185,7 +191,7 @@ class OpenRun(GraphListener):
         self.step_listeners.clear()
         tape, self._tape, self._writes = self._tape, None, None
         return self._tracer.close(
-            self._gather_facts(), tape.finish() if tape else None, self.measurements
+            self._gather_facts(), tape.finish() if tape else None, self.measurements, self.answers
         )
 
     def _under_backend(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -209,7 +215,7 @@ class OpenRun(GraphListener):
         facts.functions = self.steps.functions
         facts.asked_if_capturing = self.graphs.asked_if_capturing
         facts.compilation = self._compiled.facts()
-        changes_draws = self._compiled.exists and not self._draws_as_eager
+        changes_draws = self._compiled.exists and not (self._draws_as_eager or self.is_inquiring)
         facts.changed = self.changed | (
             {"compiled code draws eager's random numbers"} if changes_draws else set()
         )

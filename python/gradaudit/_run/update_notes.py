@@ -1,6 +1,5 @@
 """What the optimizers did in a step, also where a graph replays their updates."""
 
-import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,11 +58,10 @@ class UpdateNotes(GraphListener, UpdateListener):
     def update_ended(self, optimizer: Optimizer, *, is_nested: bool) -> None:
         if is_nested:
             return
-        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
         missing, self._without_gradient = self._without_gradient, set()
         note = _Note(
             _settings_of(optimizer, with_tensors=self._capture is None),
-            source.user_line(frames),
+            source.calling_line(),
             self._capture is not None,
             missing,
         )

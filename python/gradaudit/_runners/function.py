@@ -55,7 +55,7 @@ class FunctionRunner(LocalRunner, StepListener):
             process_wide.seed(self.setup.config.seed)
 
     def passes_on_errors(self, run: OpenRun) -> bool:
-        return run.is_reference or (self.setup.backend == "eager" and run.graphs.count == 0)
+        return run.is_reference or (run.facts.backend == "eager" and run.graphs.count == 0)
 
     def _make_room(self) -> None:
         """Anchors lie outside torch's allocator, which keeps all that an earlier run has taken."""

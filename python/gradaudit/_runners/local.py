@@ -3,7 +3,7 @@ compiler's reset."""
 
 import gc
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -53,6 +53,7 @@ class LocalRunner(ABC):
             with (
                 process_wide.for_one_run(self.setup, run),
                 self.around_run(run),
+                nullcontext() if run.is_inquiring else compiler.drawing_as_eager(),
                 compiler.settings_for_audit(probed=not run.is_bare),
                 intervening(run, plan),
                 run.watching(),

@@ -42,21 +42,29 @@ def load(*, with_inductor: bool = False) -> None:
 @contextmanager
 def settings_for_audit(*, probed: bool) -> Iterator[None]:
     import torch._dynamo
-    import torch._inductor.config
 
     torch.compiler.reset()
     with ExitStack() as stack:
-        stack.enter_context(torch._inductor.config.patch(fallback_random=True))
-        stack.enter_context(torch._dynamo.config.patch(use_numpy_random_stream=True))
         stack.enter_context(_tracing_as_in_eager())
-        if torch.__version__ < "2.13":
-            stack.enter_context(_eager_order_of_draws())
         if probed:
             limits = ("recompile_limit", "accumulated_recompile_limit")
             stack.enter_context(
                 torch._dynamo.config.patch(dict.fromkeys(limits, _RECOMPILES_WITH_PROBES))
             )
             stack.enter_context(_device_of_probes())
+        yield
+
+
+@contextmanager
+def drawing_as_eager() -> Iterator[None]:
+    import torch._dynamo
+    import torch._inductor.config
+
+    with (
+        torch._inductor.config.patch(fallback_random=True),
+        torch._dynamo.config.patch(use_numpy_random_stream=True),
+        _eager_order_of_draws() if torch.__version__ < "2.13" else nullcontext(),
+    ):
         yield
 
 

@@ -134,7 +134,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 @contextmanager
 def after_backwards(callback: Callable[[], None]) -> Iterator[None]:
     """Calls it when any `backward` or `autograd.grad` has returned."""
-    run = torch.autograd.graph._engine_run_backward
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def running(*args: Any, **kwargs: Any) -> Any:
         result = run(*args, **kwargs)
@@ -144,6 +144,20 @@ def after_backwards(callback: Callable[[], None]) -> Iterator[None]:
 
     with patched(torch.autograd, "_engine_run_backward", never_compiled(running)):
         yield
+
+
+def before_backwards(
+    callback: Callable[[list[torch.Tensor]], None],
+) -> AbstractContextManager[None]:
+    """Tells it the tensors that any `backward` or `autograd.grad` starts from."""
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def running(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_traced(()):
+            callback([root for root in roots if isinstance(root, torch.Tensor)])
+        return run(roots, *args, **kwargs)
+
+    return patched(torch.autograd, "_engine_run_backward", never_compiled(running))
 
 
 def on_batches(change: Callable[[object, object, Any], Any]) -> AbstractContextManager[None]:
@@ -163,6 +177,22 @@ def own_parameters(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor 
 
 def own_buffers(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
     return module._buffers.items()
+
+
+def lasting_buffers(module: torch.nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
+    """Its own that are part of its state, and no scratch space."""
+    scratch = module._non_persistent_buffers_set
+    return [(name, buffer) for name, buffer in module._buffers.items() if name not in scratch]
+
+
+def registered_as(module: torch.nn.Module, name: str) -> Any:
+    """The child or the parameter of that name, if there is one."""
+    child = module._modules.get(name)
+    return module._parameters.get(name) if child is None else child
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
 
 
 def own_children(module: torch.nn.Module) -> Iterable[torch.nn.Module | None]:

@@ -48,6 +48,14 @@ def is_users_frame(frame: FrameType) -> bool:
     return _owner(frame.f_code.co_filename) is _Owner.USER
 
 
+def is_machinery(frame: FrameType) -> bool:
+    return _owner(frame.f_code.co_filename) is _Owner.MACHINERY
+
+
+def calling_line() -> core.Source | None:
+    return user_line((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+
+
 def is_users(folder: str) -> bool:
     path = Path(folder).absolute()
     return path.is_dir() and _owner(str(path / "any.py")) is _Owner.USER

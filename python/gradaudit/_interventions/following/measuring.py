@@ -142,7 +142,9 @@ def _take_change(truth: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
     """Puts the change in its place if that is smaller. Returns by how many times, or 1."""
     change = (truth - before.to(truth)).nan_to_num_(0, 0, 0)
     ratio = vector_norm(truth, dtype=torch.float64) / vector_norm(change, dtype=torch.float64)
-    shrink = ratio.nan_to_num_(1, 1).clamp_(1, torch.finfo(truth.dtype).max).to(truth.dtype)
+    shrink: torch.Tensor = (
+        ratio.nan_to_num_(1, 1).clamp_(1, torch.finfo(truth.dtype).max).to(truth.dtype)
+    )
     torch.where(shrink > 1, change, truth, out=truth)
     return shrink
 

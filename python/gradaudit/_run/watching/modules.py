@@ -64,11 +64,19 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
                 sites.observe_with_grad(tensor, site)
         return output
 
-    functools.update_wrapper(forward, declared)
-    forward.__name__ = "forward"
-    forward.__code__ = forward.__code__.replace()  # Dynamo keeps a cache for each code object.
-    _wrappers.add(forward)
-    wrapper = attributes["forward"] = MethodType(forward, module)
+    def followed(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or self is not module:
+            return forward(self, *args, **kwargs)
+        with sites.calling(name):
+            return forward(self, *args, **kwargs)
+
+    outermost = followed if sites.follows_calls else forward
+    functools.update_wrapper(outermost, declared)
+    outermost.__name__ = "forward"
+    for function in (forward, followed):  # Dynamo keeps a cache for each code object.
+        function.__code__ = function.__code__.replace()
+    _wrappers.add(outermost)
+    wrapper = attributes["forward"] = MethodType(outermost, module)
     if own is not None:
         attributes[_OWN_FORWARD] = own
 

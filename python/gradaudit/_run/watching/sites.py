@@ -1,6 +1,8 @@
 """Sends tensors to the audit's recorder, from eager code and from code that Dynamo traces."""
 
-from collections.abc import Callable, Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -48,7 +50,7 @@ _current: list["Sites"] = []
 
 @internals.constant_when_traced
 def _can_probe(name: str, kind: int) -> bool:
-    is_selected = any(sites.selects(name, kind) for sites in _current)
+    is_selected = any(sites.selects(name, kind) and not sites.follows_calls for sites in _current)
     return is_selected and not internals.is_under_transform()
 
 
@@ -84,7 +86,23 @@ class Sites:
         # False in a bare run, and in hooks that could not be removed when their run ended.
         self.probing = plan.role != core.Role.BARE
         self.has_input_grads = plan.probe_input_grads
+        # Then it knows which module is running, and compiled code has no probes.
+        self.follows_calls = plan.inquiry is not None
+        self._calls = threading.local()
         _current.append(self)
+
+    @property
+    def caller(self) -> str:
+        """The innermost watched module that is running on this thread, if any."""
+        return getattr(self._calls, "name", "")
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        outer, self._calls.name = self.caller, name
+        try:
+            yield
+        finally:
+            self._calls.name = outer
 
     def selects(self, name: str, kind: int) -> bool:
         return not self._closed and self._tracer.selects(name, kind)

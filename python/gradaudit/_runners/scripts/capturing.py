@@ -14,7 +14,7 @@ from gradaudit._torch import internals
 
 def capture_model(run: OpenRun, root: Module, *, with_children: bool) -> None:
     """A root may never be called itself, as in Lightning. Then its children are."""
-    backend = run.backend
+    backend = None if run.is_inquiring else run.backend
     if isinstance(backend, CompileBackend) and not _is_compiled(root):
         for module in _called(root, with_children=with_children):
             internals.override_call(

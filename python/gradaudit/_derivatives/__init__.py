@@ -1,0 +1,1 @@
+"""Tries a backward against its forward. docs/gradients.md gives the method."""

@@ -1,0 +1,192 @@
+"""How a function's results change along a straight line through its inputs."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from gradaudit._derivatives.function import Function, Tensors
+from gradaudit._derivatives.steps import FARTHEST, widened
+from gradaudit._native import core
+
+Steps = dict[int, torch.Tensor]
+
+_FOURTH_DIFFERENCE_VARIANCE = 70  # Of five values whose own is 1.
+_MEDIAN_SAMPLE = 1 << 14
+
+
+class Response(NamedTuple):
+    """Of one result. All are zero where it is not finite somewhere on the line."""
+
+    slope: torch.Tensor  # For each step. The third derivative has no part in it.
+    bend: torch.Tensor  # How the slope differs between steps of two sizes.
+    wobble: torch.Tensor  # The fourth difference: rounding, kinks and jumps.
+    variance: torch.Tensor  # Of the slope.
+    unseen: torch.Tensor  # Where nothing changed: the slope that rounding could have swallowed.
+    is_finite: torch.Tensor
+    grain: torch.Tensor  # The spacing of bfloat16 there. What wobbles more is no rounding.
+
+
+class Line:
+    def __init__(
+        self, function: Function, start: Steps, middle: Tensors, steps: Steps, share: float
+    ) -> None:
+        """`start` is where the inputs are, and `middle` the results there."""
+        self.steps, self.share = steps, share
+        self._function, self._start, self._middle = function, start, middle
+        self._inner_eps = max(
+            (torch.finfo(dtype).eps for dtype in function.autocast.values()), default=0
+        )
+        around = [self._results_at(time) for time in (-2, -1, 1, 2)]
+        self._around = list(zip(middle, *around, strict=True))
+        self.responses = [self._response(*values) for values in self._around]
+
+    def point(self, time: int) -> Steps:
+        moved = {
+            index: widened(self._start[index]).add(step, alpha=time).to(self._start[index].dtype)
+            for index, step in self.steps.items()
+        }
+        return self._start | moved
+
+    def has_jumps(self) -> bool:
+        return any((r.wobble.abs() > 8 * r.grain).any() for r in self.responses)
+
+    def has_stairs(self) -> bool:
+        """Whether the numbers that move mostly stand still in one step, and jump in another."""
+        moving = stairs = 0
+        for middle, *around in self._around:
+            rises = widened(torch.stack([*around[:2], middle, *around[2:]])).diff(dim=0).abs()
+            moves = rises.amax(0) > 3 * _ulp_of(middle)
+            moving += int(moves.sum())
+            stairs += int((moves & (rises.amin(0) == 0)).sum())
+        return 3 * stairs > moving
+
+    def on_level(self, incoming: Tensors) -> Tensors:
+        """Only where the results stand still. Any rounding may be why, so trials allow for that."""
+        levels = [(r.slope == 0) & (r.wobble == 0) & r.is_finite for r in self.responses]
+        self.responses = [
+            r._replace(unseen=r.grain * is_level / 4)
+            for r, is_level in zip(self.responses, levels, strict=True)
+        ]
+        return [given * is_level for given, is_level in zip(incoming, levels, strict=True)]
+
+    def is_level(self) -> bool:
+        return not any(r.slope.any() or r.wobble.any() for r in self.responses)
+
+    def moving(self) -> int:
+        """How many numbers of the results change at all."""
+        return sum(int(r.slope.count_nonzero()) for r in self.responses)
+
+    def aim(self, least_ulps: int) -> Tensors:
+        """An incoming gradient that follows the results' own change, so that the signal grows with
+        their number. It must not share the slope's rounding, so it comes from other points."""
+        aims = []
+        for middle, far, response in zip(
+            self._middle, self._results_at(FARTHEST), self.responses, strict=True
+        ):
+            change = (widened(far) - middle).nan_to_num_(0, 0, 0)
+            ulp, wobble = _ulp_of(middle), response.wobble.abs()
+            usual = response.grain.clamp_max(_median(wobble))
+            is_smooth = wobble <= change.abs() / 2 + 4 * usual + 8 * ulp
+            change *= response.is_finite & is_smooth & (change.abs() > least_ulps * ulp)
+            # No few elements outweigh the others, and no result the rest.
+            total = change.abs().sum()
+            change *= change.count_nonzero() / total
+            aims.append((change / (change.square() + 1) / total).nan_to_num_(0, 0, 0))
+        largest = max((float(aim.abs().max()) for aim in aims if aim.numel()), default=0)
+        return [aim / (largest or 1) for aim in aims]
+
+    def trial(
+        self, incoming: Tensors, gradients: Steps | None = None, ends: list[Steps] | None = None
+    ) -> core.Trial:
+        """Without `gradients`, as if the backward were exact. `ends` are those at the steps -1 and
+        1. Where they do not bend as the forward does, a kink lies between."""
+        rows = []
+        for given, response in zip(incoming, self.responses, strict=True):
+            weights = widened(given)
+            products = (
+                weights * response.slope,
+                weights * response.bend,
+                weights * response.wobble,
+                weights.abs() * response.unseen,
+                weights.square() * response.variance,
+                (weights != 0) & ~response.is_finite,
+                (weights * response.slope).double().square(),
+                (weights * response.grain).double().square(),
+            )
+            rows.append(torch.stack([p.sum(dtype=torch.float64) for p in products]).cpu())
+        observed, bend, wobble, unseen, variance, lost, slopes, grains = (
+            torch.stack(rows).sum(0).tolist()
+        )
+        # Many jumps would pass for a slope.
+        is_rough = variance > slopes / 16 and variance > grains / 4
+        # Elements may share their rounding, as those of a row share its norm.
+        variance = max(variance, wobble**2 / _FOURTH_DIFFERENCE_VARIANCE)
+        claimed, of_backward, underflow = self._claim(gradients) if gradients else (observed, 0, 0)
+        noise = math.sqrt(variance + of_backward)
+        kinks = 0.0
+        if ends:
+            kinks = abs(sum(self._claim(end)[0] for end in ends) / 2 - claimed + bend)
+        slack = max(kinks - noise, 0) + max(abs(bend) - noise, 0) / 3 + unseen + underflow
+        return core.Trial(
+            claimed, observed, noise, math.inf if lost or is_rough else slack, self.share
+        )
+
+    def _claim(self, gradients: Steps) -> tuple[float, float, float]:
+        """The change that they predict, its variance by rounding, and what underflow may hide."""
+        rows = []
+        for index, step in self.steps.items():
+            kind = torch.finfo(self._start[index].dtype)
+            terms = (gradients[index] * step).where(step != 0, 0).double()
+            sums = [
+                terms.sum(),
+                terms.square().sum() * (0.3 * kind.eps) ** 2,
+                step.abs().sum(dtype=torch.float64) * (kind.smallest_normal * kind.eps / 2),
+            ]
+            rows.append(torch.stack(sums).cpu())
+        claimed, variance, underflow = torch.stack(rows).sum(0).tolist()
+        return claimed, variance, underflow
+
+    def _results_at(self, time: int) -> Tensors:
+        results = self._function.results(self.point(time))
+        if [r.shape for r in results] == [middle.shape for middle in self._middle]:
+            return results
+        return [torch.full_like(middle, math.nan) for middle in self._middle]
+
+    def _response(self, middle: torch.Tensor, *around: torch.Tensor) -> Response:
+        # As changes from the middle, whose sums round far less.
+        far_back, back, ahead, far_ahead = (widened(result) - middle for result in around)
+        near, far = (ahead - back) / 2, (far_ahead - far_back) / 4
+        wobble = (far_back + far_ahead).sub_(back + ahead, alpha=4)
+        is_finite = (wobble + near + far).isfinite()
+        ulp = _ulp_of(middle)
+        variance = (wobble.double().square() / _FOURTH_DIFFERENCE_VARIANCE).maximum(
+            (0.2 * ulp.double()).square()
+        )
+        is_level = (near == 0) & (far == 0) & (wobble == 0)
+        unseen = ulp.maximum(widened(middle).abs() * self._inner_eps).mul_(is_level) / 4
+        bend = near - far
+        parts = (near + bend / 3, bend, wobble, variance, unseen)
+        slope, bend, wobble, variance, unseen = (part.where(is_finite, 0) for part in parts)
+        size = widened(middle).abs().where(is_finite, 0)
+        grain = size.maximum(_median(size)).mul_(torch.finfo(torch.bfloat16).eps)
+        return Response(slope, bend, wobble, variance, unseen, is_finite, grain)
+
+
+def eps_of(result: torch.Tensor) -> float:
+    """Of the narrowest type that holds its values, since it may have been widened at the end."""
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        is_narrower = torch.finfo(dtype).bits < torch.finfo(result.dtype).bits
+        if is_narrower and torch.equal(result.to(dtype).to(result.dtype), result):
+            return float(torch.finfo(dtype).eps)
+    return float(torch.finfo(result.dtype).eps)
+
+
+def _ulp_of(result: torch.Tensor) -> torch.Tensor:
+    size = widened(result).abs().clamp_min(torch.finfo(result.dtype).smallest_normal)
+    return size.mul_(eps_of(result))
+
+
+def _median(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.flatten()
+    return flat[:: len(flat) // _MEDIAN_SAMPLE | 1].median()

@@ -1,0 +1,191 @@
+"""check_derivative and its fixture."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import gradaudit
+import opaque
+from loops import assert_inconclusive
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def kernel(name, device, dtype=torch.bfloat16, rows=67, width=96):
+    return next(s for s in opaque.kernels(dtype, device, rows, width) if s.name == name)
+
+
+def check(subject, fault=None):
+    return gradaudit.check_derivative(opaque.wrapped(subject, fault), *subject.inputs)
+
+
+def with_backward(forward, backward):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(grad, *ctx.saved_tensors)
+
+    return Custom.apply
+
+
+def draw(*shape, device="cpu", dtype=torch.float32):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return values.to(device, dtype).requires_grad_()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_right_kernels_pass_sharply(dtype, device):
+    for subject in opaque.kernels(dtype, device, 67, 96):
+        report = check(subject)
+        report.assert_ok()
+        assert 0 < report.sensitivity < 0.025, report
+        assert len(report.coverage["derivatives"]) == len(subject.inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "evidence"),
+    [
+        ("rms_norm", "2% scale", {"pattern": "scale", "factor": pytest.approx(1.02, abs=0.005)}),
+        ("cross_entropy", "2% scale", {"pattern": "scale"}),
+        ("layer_norm", "missing term", {"pattern": "spread"}),
+        ("softmax", "missing term", {}),
+        ("swiglu", "row", {"pattern": "rows", "indices": [33]}),
+        ("attention", "column", {"pattern": "columns", "indices": [32]}),
+        ("residual", "last block", {"pattern": "elements"}),
+        ("swiglu", "swapped", {}),
+        ("rms_norm", "strides", {"ignores_strides": True}),
+    ],
+)
+def test_a_planted_fault_is_named(name, fault, evidence, device):
+    finding = check(kernel(name, device), fault).findings[0]
+    assert (finding.cause, finding.evidence["argument"]) == ("wrong_derivative", 0)
+    assert {key: finding.evidence.get(key) for key in evidence} == evidence
+
+
+def test_a_row_of_zeros_or_of_other_values_is_found(device):
+    for factor in (0, 0.5):
+        gains = torch.ones(200, 1, device=device)
+        gains[77] = factor
+        function = with_backward(torch.sin, lambda grad, x, gains=gains: grad * x.cos() * gains)
+        report = gradaudit.check_derivative(function, draw(200, 64, device=device))
+        assert report.findings[0].evidence["indices"] == [77], report
+
+
+def test_a_backward_that_takes_every_incoming_gradient_for_one_fails():
+    function = with_backward(lambda x: x.square().sum(), lambda grad, x: 2 * x)
+    assert gradaudit.check_derivative(function, draw(8, 8)).verdict == "fail"
+
+
+def test_one_function_takes_at_most_30_calls_of_each_half():
+    calls = []
+
+    def counted(x, weight):
+        calls.append("forward")
+        return F.rms_norm(x, (768,), weight)
+
+    x, weight = draw(2048, 768, dtype=torch.bfloat16), torch.ones(768, dtype=torch.bfloat16)
+    gradaudit.check_derivative(counted, x, weight.requires_grad_()).assert_ok()
+    assert len(calls) <= 30
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.floor,
+        torch.sign,
+        lambda x: x.sort().values,
+        lambda x: x.amax(0),
+        lambda x: x.frac(),
+        lambda x: x.abs().sqrt(),
+        lambda x: F.max_pool1d(x, 2),
+        lambda x: x.bfloat16().to(x.dtype) * 1.1,
+    ],
+)
+def test_kinks_jumps_and_hidden_rounding_raise_no_alarm(function, dtype):
+    assert gradaudit.check_derivative(function, draw(32, 32, dtype=dtype)).verdict != "fail"
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("forward", [torch.round, torch.sign])
+def test_a_straight_through_estimator_is_no_derivative(forward, dtype):
+    function = with_backward(forward, lambda g, x: g)
+    report = gradaudit.check_derivative(function, draw(32, 32, dtype=dtype))
+    assert [finding.cause for finding in report.findings] == ["wrong_derivative"]
+
+
+def test_every_call_has_the_same_draws_and_the_programs_go_on(device):
+    x = draw(64, 64, device=device)
+    torch.manual_seed(3)
+    expected = torch.rand(2, device=device)
+    torch.manual_seed(3)
+    gradaudit.check_derivative(F.dropout, x, p=0.3).assert_ok()
+    assert torch.equal(torch.rand(2, device=device), expected)
+    redrawn = with_backward(F.dropout, lambda grad, x: F.dropout(grad))
+    assert gradaudit.check_derivative(redrawn, x).verdict == "fail"
+
+
+def test_what_rounding_drowns_is_inconclusive():
+    report = gradaudit.check_derivative(lambda x: x + 4096, draw(8, dtype=torch.bfloat16))
+    assert_inconclusive(report, "drowns every step: input 0")
+
+
+def test_a_modules_parameters_are_named_and_nothing_of_it_changes(device):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            bias = with_backward(torch.clone, lambda grad, _: grad * 1.1)(self.bias)
+            return F.linear(x, self.weight, bias)
+
+    layers = [nn.BatchNorm1d(8), *(nn.Linear(8, 8) for _ in range(7)), Scaled(8, 4)]
+    model = nn.Sequential(*layers).to(device)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    report = gradaudit.check_derivative(model, draw(16, 8, device=device))
+    assert [finding.evidence["argument"] for finding in report.findings] == ["8.bias"]
+    assert all(torch.equal(model.state_dict()[name], old) for name, old in before.items())
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_function_may_work_in_place_and_take_keywords_and_views():
+    def function(x, *, parts, scale):
+        return x.mul_(scale) + parts["bias"], x.argmax()
+
+    x = draw(6, 8).T[::2]
+    kept = x.clone()
+    report = gradaudit.check_derivative(function, x, parts={"bias": draw(6).expand(4, 6)}, scale=3)
+    report.assert_ok()
+    assert [one["argument"] for one in report.coverage["derivatives"]] == ["input 0", "parts[bias]"]
+    assert torch.equal(x, kept)
+
+
+def test_without_requires_grad_all_real_tensors_count():
+    labels = torch.arange(8)
+    report = gradaudit.check_derivative(F.cross_entropy, torch.randn(8, 8), labels)
+    assert [one["argument"] for one in report.coverage["derivatives"]] == ["input 0"]
+
+
+def test_a_wrong_use_gets_a_clear_answer():
+    with pytest.raises(gradaudit.ConfigError, match="a function or a module; got int"):
+        gradaudit.check_derivative(3)
+    with pytest.raises(ZeroDivisionError):
+        gradaudit.check_derivative(lambda x: 1 / 0, draw(2))
+    assert_inconclusive(gradaudit.check_derivative(torch.argmax, draw(4)), "returns nothing")
+    complex_input = torch.randn(4, dtype=torch.complex64, requires_grad=True)
+    assert_inconclusive(gradaudit.check_derivative(torch.sin, complex_input), "complex")
+
+
+def test_the_fixture_fails_a_wrong_backward(assert_derivative):
+    assert assert_derivative(torch.sin, draw(8, 8)).verdict == "pass"
+    with pytest.raises(AssertionError, match="10% too large"):
+        assert_derivative(with_backward(torch.sin, lambda g, x: 1.1 * g * x.cos()), draw(8, 8))
+
+
+@pytest.mark.gradaudit(allow=[{"cause": "wrong_derivative"}])
+def test_the_marker_allows_one(assert_derivative):
+    report = assert_derivative(with_backward(torch.sign, lambda g, x: g), draw(8, 8))
+    assert report.notes[0].cause == "wrong_derivative"
