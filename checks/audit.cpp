@@ -72,12 +72,13 @@ Survey survey(const Config& config, const Baseline& baseline) {
 
 const Baseline& Audit::baseline() {
   if (!baseline_) {
-    if (config.has(Check::Gradients)) runs.expect(inquiry_plan());
+    expect_inquiries(config, runs);
     const TracePtr alone = stands_alone(config) ? inquiry() : nullptr;
     baseline_ = std::make_unique<Baseline>(alone ? lone_baseline(config, loops, runs, alone)
                                                  : run_baseline(config, loops, runs));
+    const bool may_name_functions = config.has(Check::Gradients) && !config.allow.empty();
     check_patterns(config, *baseline_->reference, *baseline_->probed.trace,
-                   config.has(Check::Gradients) ? inquiry() : nullptr);
+                   may_name_functions ? uncompiled_inquiry() : nullptr);
     follow_capture_path(config, runs, *baseline_, casebook);
   }
   return *baseline_;
@@ -86,6 +87,12 @@ const Baseline& Audit::baseline() {
 TracePtr Audit::inquiry() {
   if (!inquiry_) inquiry_ = runs.run(inquiry_plan());
   return *inquiry_;
+}
+
+TracePtr Audit::uncompiled_inquiry() {
+  if (!inquiry() || inquiry()->facts.compilation.graphs == 0) return inquiry();
+  if (!uncompiled_inquiry_) uncompiled_inquiry_ = runs.run(inquiry_plan(Stage::None));
+  return *uncompiled_inquiry_;
 }
 
 Explainer& Audit::explainer() {

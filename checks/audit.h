@@ -25,6 +25,8 @@ class Audit {
 
   // The run of `check: gradients`, made on first use; null if the runner cannot make it.
   TracePtr inquiry();
+  // The compiler hides custom functions and saved tensors. Without one, it is the same run.
+  TracePtr uncompiled_inquiry();
 
   // The first that rounding does not explain. The first call may take noise runs, and then ends the
   // life of all roots and outcomes from before it.
@@ -42,6 +44,7 @@ class Audit {
   std::unique_ptr<Baseline> baseline_;
   std::unique_ptr<Explainer> explainer_;
   std::optional<TracePtr> inquiry_;
+  std::optional<TracePtr> uncompiled_inquiry_;
   bool knows_rounding_ = false;
   std::optional<Root> first_difference_;
 };

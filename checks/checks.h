@@ -9,9 +9,9 @@
 
 namespace gradaudit {
 
-void check_gradients(Audit& audit);
 void check_accumulation(Audit& audit);
 void check_parity(Audit& audit);
+void check_gradients(Audit& audit);
 void check_ranks(Audit& audit);
 void check_activity(Audit& audit);
 void check_contrast(Audit& audit);
@@ -21,12 +21,12 @@ struct ListedCheck {
   std::array<std::optional<Check>, 2> only_for;  // The words under `check:` that pick it, or none.
 };
 
-// Parity comes after the checks whose findings account for a difference, and spare its noise runs.
-// The sensitivity is known only after parity.
+// Parity comes after the sums, whose faults account for a difference and spare its noise runs, and
+// before the derivatives, whose runs may go on meanwhile. The sensitivity is known only after it.
 inline constexpr auto kChecks = std::to_array<ListedCheck>({
-    {check_gradients, {Check::Gradients}},
     {check_accumulation, {Check::Accumulation, Check::Gradients}},
     {check_parity},
+    {check_gradients, {Check::Gradients}},
     {check_ranks},
     {check_activity},
     {check_contrast},

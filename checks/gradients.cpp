@@ -25,11 +25,10 @@ class Gradients {
  public:
   explicit Gradients(Audit& audit) : audit_(audit) {}
 
-  // The compiler hides custom functions and saved tensors, so those take a run without it.
   void run(const Trace& own) {
     const bool is_compiled = own.facts.compilation.graphs > 0;
     const RunPlan plan = inquiry_plan(is_compiled ? std::optional(Stage::None) : std::nullopt);
-    const TracePtr uncompiled = is_compiled ? audit_.runs.run(plan) : nullptr;
+    const TracePtr uncompiled = audit_.uncompiled_inquiry();
     const Trace& plain = uncompiled && !uncompiled->facts.failure ? *uncompiled : own;
     for (const TriedFunction& function : plain.answers.functions) {
       if (!function.is_compiled) file(function);
@@ -101,9 +100,12 @@ void check_gradients(Audit& audit) {
     Gradients(audit).run(*own);
   } else if (const Trace& plain = *audit.baseline().probed.trace; !plain.facts.failure) {
     Gradients(audit).run_on_updates(plain);
-    audit.casebook.obstacles.push_back(
-        {"the loop runs, but with hooks on its saved tensors, " + own->facts.failure->message,
-         "leave out check: gradients"});
+    const std::string why = "with hooks on its saved tensors, " + own->facts.failure->message;
+    if (stands_alone(audit.config)) {
+      audit.casebook.obstacles.push_back({"the loop runs, but " + why, "use another check"});
+    } else {
+      audit.casebook.gaps.push_back({"custom backwards and saved tensors: " + why});
+    }
   }
 }
 

@@ -10,6 +10,12 @@ RunPlan inquiry_plan(std::optional<Stage> stage) {
           .inquiry = Inquiry{.is_full = true, .notes_mutations = true}};
 }
 
+void expect_inquiries(const Config& config, const Runs& runs) {
+  if (!config.has(Check::Gradients)) return;
+  runs.expect(inquiry_plan());
+  if (capture_of(config.backend.text) == Capture::Compiled) runs.expect(inquiry_plan(Stage::None));
+}
+
 bool stands_alone(const Config& config) {
   return config.checks == std::set{Check::Gradients};
 }

@@ -7,6 +7,9 @@ namespace gradaudit {
 
 RunPlan inquiry_plan(std::optional<Stage> stage = std::nullopt);
 
+// Announces those that the config will likely take.
+void expect_inquiries(const Config& config, const Runs& runs);
+
 // Whether no check needs a reference.
 bool stands_alone(const Config& config);
 

@@ -25,12 +25,13 @@ from gradaudit._run.steps import StepListener
 from gradaudit._runners.choice import Runners
 from gradaudit._runners.determinism import with_determinism
 from gradaudit._runners.imports import import_for_good
-from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
+from gradaudit._runners.ranks.exchange import Exchange, between_ranks
 from gradaudit._runners.ranks.lockstep import audit_together
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.scripts.server import Servers
 from gradaudit._runners.setup import ConfigSource, Loops, Setup, prepare
 from gradaudit._torch import compiler
+from gradaudit._torch.internals import has_other_ranks
 
 # Told the purpose of the run, and the step that begins (None before the first).
 Progress = Callable[[str, int | None], None]
@@ -77,7 +78,7 @@ def run_audit(
     with _prepared(config, settings) as (setup, loops, stack):
         if dump_folder and isinstance(loops.train, Script):
             raise ConfigError("--dump-graphs needs a loop that is a function, not a script")
-        exchange = stack.enter_context(between_ranks()) if is_distributed() else None
+        exchange = stack.enter_context(between_ranks()) if has_other_ranks() else None
         dump_folder = dump_folder if setup.rank == 0 else None
         runners = Runners(loops, servers or Servers(stack))
         report = with_determinism(
@@ -107,7 +108,7 @@ def run_until_replayed(
         if (
             not is_early
             or report.verdict == "fail"
-            or is_distributed()
+            or has_other_ranks()
             or end - first >= _MOST_STEPS
         ):
             return report

@@ -15,12 +15,13 @@ import torch
 from gradaudit._errors import RemoteError
 from gradaudit._native import core
 from gradaudit._runners.determinism import with_determinism
-from gradaudit._runners.ranks.exchange import Exchange, between_ranks, is_distributed
+from gradaudit._runners.ranks.exchange import Exchange, between_ranks
 from gradaudit._runners.ranks.lockstep import run_together
 from gradaudit._runners.scripts.process import run_in_process
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.scripts.server import Servers
 from gradaudit._runners.setup import Setup, prepare
+from gradaudit._torch.internals import has_other_ranks
 from gradaudit._torch.source import encodable
 
 # A recording cannot run again with a larger log, as an audit does.
@@ -34,7 +35,7 @@ def record(
     with ExitStack() as stack:
         setup, (script, _) = prepare(config, {**settings, "reference": None}, stack)
         assert isinstance(script, Script)
-        exchange = stack.enter_context(between_ranks()) if is_distributed() else None
+        exchange = stack.enter_context(between_ranks()) if has_other_ranks() else None
         if setup.rank == 0:
             provenance = json.dumps(_provenance(setup, script))
             core.Recording.create(path, setup.config, provenance, exchange.size if exchange else 1)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gradaudit._errors import ConfigError
 
 _STEPS = 4
+_CHECKS = ["parity", "gradients"]
 
 
 class Target(NamedTuple):
@@ -25,7 +26,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", metavar="C", help="a config with further settings")
     parser.add_argument(
-        "--check", metavar="C", action="append", help="parity, accumulation or gradients"
+        "--check",
+        metavar="C",
+        action="append",
+        help="parity, accumulation or gradients; for a script, parity and gradients by default",
     )
     parser.add_argument(
         "--steps", metavar="N", type=int, help=f"compare N steps; of a script, {_STEPS} by default"
@@ -80,7 +84,10 @@ def target_of(arguments: argparse.Namespace) -> Target:
     else:
         raise ConfigError(f"{name} is a config already, so leave out --config")
 
-    read_config(config, {}, read := core.Config())
+    read_config(None, {"check": _CHECKS} if is_script(name) else {}, read := core.Config())
+    read_config(config, {}, read)
+    if is_script(name):
+        settings.setdefault("check", json.loads(read.json())["check"])
     steps = arguments.steps
     if steps is not None and steps < 1:
         raise ConfigError(f"--steps must be at least 1; got {steps}")

@@ -17,6 +17,8 @@ Direction = core.Direction
 Layouts = list[tuple[int, ...] | None]  # The strides of each result's incoming gradient.
 
 _MOST_GROUPS = 12  # More inputs are stepped several at a time.
+_MOST_GROUPS_IF_COMPILED = 3  # That is often a whole model.
+_MOST_ON_HOST = 1 << 26  # Numbers of inputs and results. Trials take about 100 bytes for each.
 _MOST_HELD = 1 << 25  # Numbers of results, over all lines that wait for one backward.
 _LARGEST_SHARE = 1 / 8
 _SMALL = 1 << 16  # Elements. A trial of so few costs little, and says little.
@@ -66,7 +68,8 @@ class Examination:
 
     def derivatives(self) -> list[core.Derivative]:
         indices = list(self._start)
-        size = math.ceil(len(indices) / _MOST_GROUPS) or 1
+        most = _MOST_GROUPS_IF_COMPILED if self._function.is_compiled else _MOST_GROUPS
+        size = math.ceil(len(indices) / most) or 1
         groups = self._examine([indices[i : i + size] for i in range(0, len(indices), size)])
         found = []
         for group in groups:
@@ -82,6 +85,12 @@ class Examination:
         def broad(results: Tensors) -> Tensors:
             if not any(result.numel() for result in results):
                 raise UntriableError("it returns nothing that has a gradient")
+            # A GPU that runs out of memory raises, but a host ends the process.
+            if (
+                sum(t.numel() for t in (*results, *self._start.values()) if t.is_cpu)
+                > _MOST_ON_HOST
+            ):
+                raise UntriableError("it is too large to be tried on a CPU")
             self._middle = [result.clone() for result in results]
             incoming[:] = self._laid_out(map(self._broad, results))
             return incoming

@@ -68,6 +68,18 @@ def drawing_as_eager() -> Iterator[None]:
         yield
 
 
+def without_cuda_graphs() -> AbstractContextManager[None]:
+    """For Inductor's, whatever mode the program asks for."""
+    entry = torch._TorchCompileInductorWrapper
+    compile_graph = entry.__call__
+
+    def compiling(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        with patched(wrapper, "config", wrapper.config | {"triton.cudagraphs": False}):
+            return compile_graph(wrapper, *args, **kwargs)
+
+    return patched(entry, "__call__", compiling)
+
+
 def draws_as_eager() -> bool:
     """Whether Inductor is set to keep eager's random numbers."""
     import torch._inductor.config

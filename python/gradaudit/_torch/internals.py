@@ -299,6 +299,11 @@ def is_torchs_own(module: torch.nn.Module) -> bool:
     return type(module).__module__.startswith(("torch._", "torch.fx", "torch.jit"))
 
 
+def has_other_ranks() -> bool:
+    dist = torch.distributed
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def is_distributed_type(kind: type) -> bool:
     """Whether it is DTensor, without importing that."""
     return hasattr(kind, "_local_tensor")

@@ -10,6 +10,7 @@ from gradaudit._interventions.inquiry.replacements import noting_replacements
 from gradaudit._interventions.inquiry.samples import Samples
 from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
+from gradaudit._torch import compiler
 from gradaudit._torch.functions import FunctionListener, Functions
 
 
@@ -20,6 +21,8 @@ def inquiring(run: OpenRun, inquiry: core.Inquiry) -> Iterator[None]:
     listeners: list[FunctionListener] = []
     try:
         with ExitStack() as stack:
+            # They would be recorded anew for each copy of a weight, and overwrite their results.
+            stack.enter_context(compiler.without_cuda_graphs())
             if inquiry.is_full:
                 listeners.append(stack.enter_context(samples.watching()))
                 stack.enter_context(noting_replacements(run))

@@ -53,6 +53,8 @@ class Samples(FunctionListener):
         for key in list(self._samples):
             sample = self._samples.pop(key)
             sample.made.modules = list(filter(None, sample.modules))
+            if sample.made.is_compiled and internals.has_other_ranks():
+                sample.function, sample.made.trouble = None, "it may talk to other ranks"
             if sample.has_backward and sample.function:
                 found.append(tried(sample.made, sample.function, sample.layouts))
             elif sample.has_backward:

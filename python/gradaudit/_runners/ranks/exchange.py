@@ -28,10 +28,6 @@ _GRACE_SECONDS = 10.0
 _exchanges = itertools.count()
 
 
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
 class Exchange:
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self.rank, self.size = rank, size

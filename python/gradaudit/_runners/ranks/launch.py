@@ -12,7 +12,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from gradaudit._runners.ranks.exchange import between_ranks, is_distributed
+from gradaudit._runners.ranks.exchange import between_ranks
+from gradaudit._torch.internals import has_other_ranks
 
 # For a loop whose ranks call different collectives. It must outlast one rank's compilation.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=10)
@@ -34,7 +35,7 @@ def process_group() -> Iterator[bool]:
     with _explaining_termination(dist.get_rank()):
         yield dist.get_rank() == 0
         # torchrun ends all ranks when one exits with a verdict, so rank 0 must be done by then.
-        if is_distributed():
+        if has_other_ranks():
             with between_ranks() as exchange:
                 exchange.gather(b"")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Each rank exits with the verdict.
