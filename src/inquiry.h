@@ -99,6 +99,8 @@ struct KeptUpdate {
   double rate = 0;
 };
 
+inline constexpr double kLeastKeptShare = 0.5;
+
 struct Answers {
   std::vector<TriedFunction> functions;
   std::vector<Mutation> mutations;

@@ -132,7 +132,7 @@ void file_lost_updates(const Trace& run, Casebook& casebook) {
   bool is_warming_up = false;
   for (const auto& [name, updates] : of_each) {
     const KeptUpdate* best = std::ranges::max(updates, {}, &KeptUpdate::share);
-    if (best->share >= 0.5) continue;
+    if (best->share >= kLeastKeptShare) continue;
     names.push_back(name);
     is_warming_up = is_warming_up || updates.back()->rate > updates.front()->rate;
     if (worst == nullptr || best->share < worst->share) worst = best;

@@ -88,6 +88,7 @@ void bind_inquiry(py::module_& module) {
       .value("RESULT", What::Result)
       .value("BUFFER", What::Buffer);
 
+  module.attr("LEAST_KEPT_SHARE") = kLeastKeptShare;
   py::class_<Answers>(module, "Answers")
       .def(py::init<>())
       .def_readwrite("functions", &Answers::functions)
@@ -98,14 +99,12 @@ void bind_inquiry(py::module_& module) {
            [](Answers& answers, std::string name, int step, double share, double rate) {
              answers.updates.push_back({std::move(name), step, share, rate});
            })
-      .def("add_mutation", [](Answers& answers, What what, std::string key, int step,
-                              std::string site, std::string function, std::optional<Source> source,
-                              const Fingerprint& before, const Fingerprint& after) {
-        const bool is_alike = before.nonfinite_hash == after.nonfinite_hash;
-        answers.mutations.push_back({what, std::move(key), step, std::move(site),
-                                     std::move(function), std::move(source),
-                                     is_alike ? distance(before, after).relative() : INFINITY});
-      });
+      .def("add_mutation",
+           [](Answers& answers, What what, std::string key, int step, std::string site,
+              std::string function, std::optional<Source> source, double error) {
+             answers.mutations.push_back({what, std::move(key), step, std::move(site),
+                                          std::move(function), std::move(source), error});
+           });
 }
 
 }  // namespace gradaudit

@@ -9,6 +9,7 @@
 #include "hooks/ops.h"
 #include "hooks/parts.h"
 #include "hooks/tensors.h"
+#include "hooks/witness.h"
 #include "python/bindings/bindings.h"
 #include "src/recorders/probe.h"
 
@@ -91,6 +92,13 @@ void bind_probes(py::module_& module) {
         Reading reading = recorder->read(stream);
         return std::tuple(std::move(reading.records), reading.lost, reading.lost_values);
       });
+
+  const py::class_<Sight, std::shared_ptr<Sight>> sight(module, "Sight");
+  py::class_<Witness>(module, "Witness")
+      .def(py::init<std::function<void()>>())
+      .def("see", &Witness::see)
+      .def("see_again", &Witness::see_again)
+      .def("take_changed", &Witness::take_changed);
 
   py::class_<LeafHook>(module, "LeafHook")
       .def(py::init([](const at::Tensor& leaf, const std::string& name, Kind kind, RecorderId id) {

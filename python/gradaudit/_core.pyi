@@ -229,6 +229,8 @@ class Mutated:
     BUFFER: ClassVar[Mutated]
     name: str
 
+LEAST_KEPT_SHARE: float
+
 class Answers:
     functions: list[TriedFunction]
     writer: Source | None
@@ -243,8 +245,7 @@ class Answers:
         site: str,
         function: str,
         source: Source | None,
-        before: Fingerprint,
-        after: Fingerprint,
+        error: float,
         /,
     ) -> None: ...
 
@@ -398,6 +399,14 @@ class Probe:
 
 LOSS: str
 NOISE_RUNS: int
+
+class Sight: ...
+
+class Witness:
+    def __init__(self, wait: Callable[[], None], /) -> None: ...
+    def see(self, tensor: Tensor, /) -> Sight | None: ...
+    def see_again(self, first: Sight, tensor: Tensor, label: int, /) -> None: ...
+    def take_changed(self) -> list[tuple[int, float]]: ...
 
 class LeafHook:
     def __init__(self, leaf: Tensor, name: str, kind: Kind, recorder: int, /) -> None: ...

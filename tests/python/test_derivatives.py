@@ -82,12 +82,14 @@ def test_a_backward_that_takes_every_incoming_gradient_for_one_fails():
     assert gradaudit.check_derivative(function, draw(8, 8)).verdict == "fail"
 
 
-def test_one_function_takes_at_most_30_calls_of_each_half():
+def test_one_function_takes_at_most_30_calls():
     calls = []
 
     def counted(x, weight):
         calls.append("forward")
-        return F.rms_norm(x, (768,), weight)
+        result = F.rms_norm(x, (768,), weight)
+        result.register_hook(lambda _: calls.append("backward"))
+        return result
 
     x, weight = draw(2048, 768, dtype=torch.bfloat16), torch.ones(768, dtype=torch.bfloat16)
     gradaudit.check_derivative(counted, x, weight.requires_grad_()).assert_ok()

@@ -191,6 +191,33 @@ def test_the_guilty_one_of_many_writes_is_found_by_any_check(device):
         assert report.findings[0].source == line_of(InPlaceDouble, "# The writer.")
 
 
+@pytest.mark.cuda
+def test_a_triton_kernels_write_gets_its_line():
+    import triton
+    from triton import language
+
+    @triton.jit
+    def double(values, count):
+        places = language.arange(0, 1024)
+        inside = places < count
+        language.store(values + places, 2 * language.load(values + places, inside), inside)
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            double[(1,)](x, x.numel())  # The writer.
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    assert confirmed(audit(around(Layer(Double.apply)), "cuda")) == {"Double"}
+    (finding,) = audit(around(nn.Tanh(), Layer(Double.apply)), "cuda").findings
+    assert finding.cause == "saved_tensor_changed"
+    assert finding.source == line_of(test_a_triton_kernels_write_gets_its_line, "# The writer.")
+
+
 def test_a_write_outside_any_function_gets_its_line(device):
     def loss(parts, x, y):
         value = F.cross_entropy(parts.model(x), y)
@@ -262,6 +289,12 @@ def test_a_compiled_region_counts_as_one_and_hides_no_function(device):
     stopped = audit(train(Layer(lambda x: x * x.detach())), device)
     assert confirmed(stopped) == set()
     assert "stops or bends a gradient" in stopped.coverage["not_checked"][0]
+
+
+@pytest.mark.cuda
+def test_a_region_is_tried_without_inductors_graphs():
+    report = audit(around(nn.Dropout(0.2)), "cuda", backend="reduce-overhead")
+    assert confirmed(report) == {"compiled graph 1"}
 
 
 def test_a_fault_of_the_compilers_own_is_found(monkeypatch):
@@ -366,6 +399,8 @@ SCRIPT = """
 def test_a_script_is_checked(tmp_path, monkeypatch, capsys):
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT))
     monkeypatch.chdir(tmp_path)
-    command = ["run", "--device", "cpu", "--check", "gradients", "train.py"]
-    assert [main([*command, divisor]) for divisor in "23"] == [0, 1]
+    command = ["run", "--device", "cpu"]
+    assert main([*command, "--check", "gradients", "train.py", "2"]) == 0
+    assert main([*command, "--reference", "3.0", "train.py", "3"]) == 1
     assert "the backward of Half is wrong" in capsys.readouterr().out
+    assert main([*command, "--check", "parity", "--reference", "3.0", "train.py", "3"]) == 0

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -87,6 +88,7 @@ def line_of(functions: Iterable[Any]) -> core.Source | None:
     return None
 
 
+@lru_cache(256)
 def _lines_of(code: Any) -> tuple[list[str], int]:
     try:
         return inspect.getsourcelines(code)

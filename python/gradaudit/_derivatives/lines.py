@@ -132,6 +132,11 @@ class Line:
             claimed, observed, noise, math.inf if lost or is_rough else slack, self.share
         )
 
+    def unseen(self, incoming: Tensors) -> float:
+        """The part of a trial's slack that a larger step would lessen."""
+        pairs = zip(incoming, self.responses, strict=True)
+        return sum(float((given.abs() * r.unseen).sum(dtype=torch.float64)) for given, r in pairs)
+
     def _claim(self, gradients: Steps) -> tuple[float, float, float]:
         """The change that they predict, its variance by rounding, and what underflow may hide."""
         rows = []

@@ -51,7 +51,8 @@ def outlying_part(claimed: torch.Tensor, observed: torch.Tensor) -> Part | None:
     for dim in (1, 0) if min(gaps.shape) > 1 else (0,):
         gap = gaps.sum(dim, keepdim=True).abs()
         size = sizes.sum(dim, keepdim=True).abs()
-        is_out = (gap > 8 * gap.median()) & (gap > (size + size.mean()) / 6)
+        usual = gap.flatten().kthvalue(max(gap.numel() * 9 // 10 - 1, 1)).values
+        is_out = (gap > 8 * usual) & (gap > (size + size.mean()) / 6)
         if part := _part(is_out.expand_as(gaps).reshape(claimed.shape), is_empty=False):
             return part
     return None

@@ -266,8 +266,9 @@ class Examination:
         blur, is_curved = _blur(*best)
         for change in (1 / factor, factor) if is_curved else (factor, 1 / factor):
             share = best[0].share
-            while blur > goal and least <= share * change < _LARGEST_SHARE * factor:
-                share = min(share * change, _LARGEST_SHARE)
+            while blur > goal and least <= share * change < 0.9 * _LARGEST_SHARE * factor:
+                is_far = change > 1 and not is_curved and 2 * goal < blur < math.inf
+                share = min(share * (4 if is_far and _is_level(*best) else change), _LARGEST_SHARE)
                 other = make(share)
                 other_blur, _ = _blur(*other)
                 seeks_signal = blur == math.inf and change > 1 and not best[0].has_jumps()
@@ -387,7 +388,14 @@ def _blur(line: Line, incoming: Tensors) -> tuple[float, bool]:
     trial = line.trial(incoming)
     if trial.observed == 0 or not math.isfinite(trial.noise + trial.slack):
         return math.inf, trial.slack == math.inf
-    return core.weigh_trials([trial], 0).limit, trial.slack > 4 * trial.noise
+    return core.weigh_trials([trial], 0).limit, trial.slack > 4 * trial.noise + 2 * line.unseen(
+        incoming
+    )
+
+
+def _is_level(line: Line, incoming: Tensors) -> bool:
+    """Whether its blur is mostly from results that the step was too small to move."""
+    return line.unseen(incoming) > line.trial(incoming).noise
 
 
 def _with_other_strides(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,12 +2,14 @@
 
 import copy
 import inspect
+import math
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from gradaudit._derivatives.function import is_plain
+from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._torch import internals, tree
 from gradaudit._torch.settings import syncs_allowed
@@ -17,6 +19,7 @@ from gradaudit._torch.updates import UpdateListener
 class LostUpdates(UpdateListener):
     def __init__(self, run: OpenRun) -> None:
         self._run = run
+        self._learning: set[str] = set()  # One update that is kept settles a parameter.
 
     def gradients_ready(self, optimizer: Optimizer) -> None:
         run = self._run
@@ -36,9 +39,8 @@ class LostUpdates(UpdateListener):
             if narrow:
                 run.answers.other_optimizers |= {type(optimizer).__name__}
             return
-        names = (
-            {id(parameter): name for name, parameter in run.watcher.parameters()} if narrow else {}
-        )
+        watched = run.watcher.parameters() if narrow else ()
+        names = {id(one): name for name, one in watched if name not in self._learning}
         with internals.unobserved(), syncs_allowed(), torch.no_grad():
             measured = [
                 (
@@ -49,9 +51,11 @@ class LostUpdates(UpdateListener):
                 for group, parameter in narrow
                 if id(parameter) in names and is_plain(parameter) and is_plain(parameter.grad)
             ]
-            for name, rate, share in measured:
-                if share.isfinite():
-                    run.answers.add_update(name, run.steps.upcoming(), float(share), rate)
+            for name, rate, on_device in measured:
+                if math.isfinite(share := float(on_device)):
+                    run.answers.add_update(name, run.steps.upcoming(), share, rate)
+                if share >= core.LEAST_KEPT_SHARE:
+                    self._learning.add(name)
 
 
 def _kept_share(

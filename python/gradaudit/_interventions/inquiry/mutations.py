@@ -14,13 +14,13 @@ import torch
 
 from gradaudit._derivatives.calls import line_of
 from gradaudit._derivatives.function import copy_of, is_plain
-from gradaudit._interventions.inquiry.witness import Witness
 from gradaudit._interventions.inquiry.writer import WriterSearch
 from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.steps import StepListener
 from gradaudit._torch import functions, internals, saving, source, tree
 from gradaudit._torch.functions import Arguments, Custom, FunctionListener
+from gradaudit._torch.settings import wait_for_gpus
 
 Mutated = core.Mutated
 Use = Callable[[torch.Tensor], torch.Tensor]
@@ -40,7 +40,8 @@ class Mutations(FunctionListener, StepListener):
     def __init__(self, run: OpenRun, inquiry: core.Inquiry) -> None:
         self._run = run
         self._protected = inquiry.protect
-        self._witness = Witness[_Label]() if inquiry.notes_mutations else None
+        self._witness = core.Witness(wait_for_gpus) if inquiry.notes_mutations else None
+        self._used: list[_Label] = []  # Since the witness was last asked.
         self._search = WriterSearch(run.answers) if inquiry.seeks_writer else None
         self._counts: Counter[tuple[Mutated, str]] = Counter()
         self._saver: tuple[Custom, int] | None = None  # With how many tensors it has yet to save.
@@ -56,7 +57,8 @@ class Mutations(FunctionListener, StepListener):
     def watching(self) -> Iterator["Mutations"]:
         self._run.step_listeners.append(self)
         with ExitStack() as stack:
-            stack.enter_context(saving.on_saves(self._on_save))
+            if self._witness or any(key.startswith(Mutated.SAVED.name) for key in self._protected):
+                stack.enter_context(saving.on_saves(self._on_save))
             stack.enter_context(saving.on_checkpoints(self._checkpoint_begins))
             if self._search:
                 stack.callback(self._search.close)
@@ -67,14 +69,16 @@ class Mutations(FunctionListener, StepListener):
 
     def step_ends(self) -> None:
         step = self._run.steps.upcoming()
-        changed = self._witness.take_changed() if self._witness else []
+        found = self._witness.take_changed() if self._witness else []
+        changed = [(self._used[number], error) for number, error in found]
+        self._used.clear()
         # The first that matters takes the blame, and these name the writer.
         changed.sort(key=lambda one: one[0].what not in (Mutated.INPUT, Mutated.GRADIENT))
-        for label, before, after in changed:
+        for label, error in changed:
             what, key, site, custom, line = label
             name = source.encodable(custom.name) if custom else ""
             line = line or (line_of(custom.code) if custom else None)
-            self._run.answers.add_mutation(what, key, step, site, name, line, before, after)
+            self._run.answers.add_mutation(what, key, step, site, name, line, error)
 
     def forward_begins(
         self, custom: Custom, ctx: Any, args: Arguments, kwargs: dict[str, Any]
@@ -140,8 +144,9 @@ class Mutations(FunctionListener, StepListener):
         first = witness.see(tensor) if witness and label else None
 
         def use(later: torch.Tensor) -> torch.Tensor:
-            if witness and label and not self._run.graphs.capturing:
-                witness.see_again(first, later, label)
+            if witness and label and first and not self._run.graphs.capturing:
+                self._used.append(label)
+                witness.see_again(first, later, len(self._used) - 1)
             return later
 
         return use
