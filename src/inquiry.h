@@ -35,6 +35,7 @@ struct Trial {
 enum class Direction : std::uint8_t {
   Random,
   Steepest,  // Along the gradient that the backward gives.
+  Outward,   // Along the input itself.
   LastLine,  // Random, with a gradient coming in for the last row and column alone.
   Part,      // Random, in the elements that look wrong.
 };

@@ -28,6 +28,12 @@ struct Pool {
     slack += trial.slack;
   }
 
+  static Pool of(const Trial& trial) {
+    Pool one;
+    one.add(trial);
+    return one;
+  }
+
   [[nodiscard]] double error() const { return size > 0 ? (claimed - observed) / size : 0; }
 
   [[nodiscard]] double limit(double floor) const {
@@ -51,8 +57,7 @@ Pool pool_of(std::span<const Trial> trials, const Test& is_wanted) {
 double scatter_of(std::span<const Trial> trials, const Pool& all) {
   double squares = 0;
   for (const Trial& trial : trials) {
-    Pool one;
-    one.add(trial);
+    const Pool one = Pool::of(trial);
     squares += std::pow((one.error() - all.error()) * one.size / all.size, 2);
   }
   const auto count = static_cast<double>(trials.size());
@@ -68,6 +73,17 @@ bool stays_with_smaller_steps(std::span<const Trial> trials) {
   return small.size > 0 && small.distance / small.size >= kLeastShare * large.distance / large.size;
 }
 
+// An error that is unrelated to the true gradient has either sign, and is small in some trials by
+// chance. So is one trial's measure of its noise, and here none counts as less than the usual.
+bool is_mostly_over(std::span<const Trial> trials, const Pool& all, double floor) {
+  const double usual = all.noise / std::sqrt(trials.size());
+  const auto over = std::ranges::count_if(trials, [&](Trial trial) {
+    trial.noise = std::max(trial.noise, usual);
+    return Pool::of(trial).is_over(floor);
+  });
+  return over >= kConfirmingTrials && 8 * over >= 5 * std::ssize(trials);
+}
+
 }  // namespace
 
 Weighed weigh_trials(std::span<const Trial> trials, double floor) {
@@ -77,11 +93,8 @@ Weighed weigh_trials(std::span<const Trial> trials, double floor) {
   Weighed result{.error = all.error(),
                  .limit = all.limit(floor),
                  .factor = all.size > 0 ? all.claimed / all.observed : 1};
-  const auto over = std::ranges::count_if(trials, [floor](const Trial& trial) {
-    Pool one;
-    one.add(trial);
-    return one.is_over(floor);
-  });
+  const auto over = std::ranges::count_if(
+      trials, [floor](const Trial& trial) { return Pool::of(trial).is_over(floor); });
   if (over == 0 && !all.is_over(floor)) return result;
   if (std::ssize(trials) < kConfirmingTrials) {
     result.ruling = Ruling::Doubtful;
@@ -89,7 +102,7 @@ Weighed weigh_trials(std::span<const Trial> trials, double floor) {
   }
   const double scatter = kStandardErrors * scatter_of(trials, all);
   const bool is_steady = all.is_over(floor) && std::fabs(all.error()) > scatter;
-  if (over == std::ssize(trials) || is_steady) {
+  if (over == std::ssize(trials) || is_steady || is_mostly_over(trials, all, floor)) {
     const bool is_telling = result.limit <= kWidestLimit && stays_with_smaller_steps(trials);
     result.ruling = is_telling ? Ruling::Wrong : Ruling::Erratic;
     if (!is_steady) result.error = all.distance / all.size;

@@ -59,6 +59,10 @@ void add_portion(const Portion& portion, const std::string& state, Finding& find
 std::optional<double> factor_of(const Derivative& derivative) {
   const Weighed random = weigh(derivative, Direction::Random);
   const Weighed steepest = weigh(derivative, Direction::Steepest);
+  if (weigh(derivative, Direction::Outward).ruling == Ruling::Wrong &&
+      steepest.ruling == Ruling::Agrees) {
+    return std::nullopt;
+  }
   const Weighed& sharper = random.limit < steepest.limit ? random : steepest;
   const double blur = random.limit + steepest.limit - 2 * derivative.floor;
   const bool is_alike =
@@ -193,11 +197,16 @@ std::vector<Gap> file_derivatives(const Config& config, const TriedFunction& fun
 
 Report report_on(const Config& config, const TriedFunction& function, const std::string& device) {
   Casebook casebook;
+  constexpr const char* kSharpen =
+      "have it take or return a wider type, or give it larger tensors, away from any kink";
+  const bool may_be_wrong = allows(config, Cause::WrongDerivative, site_of(config, function).name);
   for (const Gap& gap : file_derivatives(config, function, casebook)) {
-    casebook.obstacles.push_back({"it could not check " + gap.in_full(),
-                                  function.trouble.empty()
-                                      ? "give it larger tensors or a wider type, away from any kink"
-                                      : ""});
+    if (may_be_wrong) {
+      casebook.gaps.push_back(gap);
+    } else {
+      casebook.obstacles.push_back(
+          {"it could not check " + gap.in_full(), function.trouble.empty() ? kSharpen : ""});
+    }
   }
   if (function.derivatives.empty() && function.trouble.empty()) {
     casebook.obstacles.push_back(

@@ -67,7 +67,7 @@ std::string without_reference(const Report& report, bool has_allowed) {
   std::string text = has_allowed ? "no finding but the allowed" : "no fault";
   if (report.coverage.has_loop) text += " in " + counted(report.coverage.steps, "step");
   if (report.coverage.derivatives.empty()) return text;
-  return concat(text, "; an error of ", percent(report.sensitivity), " in ",
+  return concat(text, "; an error of ", percent(report.sensitivity), " in the scale of ",
                 report.coverage.has_loop ? "a custom" : "the", " backward would have shown");
 }
 

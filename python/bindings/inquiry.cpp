@@ -23,6 +23,7 @@ void bind_derivatives(py::module_& module) {
   py::enum_<Direction>(module, "Direction")
       .value("RANDOM", Direction::Random)
       .value("STEEPEST", Direction::Steepest)
+      .value("OUTWARD", Direction::Outward)
       .value("LAST_LINE", Direction::LastLine)
       .value("PART", Direction::Part);
 

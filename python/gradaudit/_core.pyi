@@ -182,6 +182,7 @@ class Trial:
 class Direction:
     RANDOM: ClassVar[Direction]
     STEEPEST: ClassVar[Direction]
+    OUTWARD: ClassVar[Direction]
     LAST_LINE: ClassVar[Direction]
     PART: ClassVar[Direction]
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import gradaudit
 import opaque
@@ -75,6 +76,71 @@ def test_a_row_of_zeros_or_of_other_values_is_found(device):
         function = with_backward(torch.sin, lambda grad, x, gains=gains: grad * x.cos() * gains)
         report = gradaudit.check_derivative(function, draw(200, 64, device=device))
         assert report.findings[0].evidence["indices"] == [77], report
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("tokens_summed", "verdict"), [(67, "pass"), (64, "fail")])
+def test_a_loss_whose_weight_misses_the_last_tokens(tokens_summed, verdict, dtype, device):
+    labels = torch.arange(67, device=device)
+
+    def loss(x, weight):
+        first, last = x.split([tokens_summed, 67 - tokens_summed])
+        logits = torch.cat([first @ weight.T, last @ weight.detach().T])
+        return F.cross_entropy(logits.float(), labels)
+
+    x, weight = draw(267, 64, device=device, dtype=dtype).detach().split([67, 200])
+    assert gradaudit.check_derivative(loss, x, weight / 2).verdict == verdict
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_loss_that_ignores_its_inputs_scale_or_offset_raises_no_alarm(dtype):
+    x, other = draw(2, 64, 256, dtype=dtype).detach()
+    labels = torch.arange(64)
+
+    def cosine(x):
+        return (F.normalize(x, dim=1).float() * near).sum()
+
+    near = F.normalize(x + other / 4, dim=1)
+    assert gradaudit.check_derivative(cosine, x).verdict != "fail"
+    loss = gradaudit.check_derivative(lambda x: F.cross_entropy(x.float(), labels), x + 10)
+    assert loss.verdict != "fail"
+
+
+def test_a_bias_before_a_batch_norm_rightly_has_no_gradient():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+    gradaudit.check_derivative(model, draw(4, 3, 8, 8)).assert_ok()
+
+
+def test_a_generator_repeats_itself_if_it_is_an_argument():
+    own = torch.Generator().manual_seed(1)
+
+    def drop(x, generator=own):
+        return x * (torch.rand(x.shape, generator=generator) > 0.1)
+
+    before = own.get_state()
+    gradaudit.check_derivative(drop, draw(64, 64), own).assert_ok()
+    assert torch.equal(own.get_state(), before)
+    assert_inconclusive(gradaudit.check_derivative(drop, draw(64, 64)), "does not repeat itself")
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "pass"), (2, "fail")])
+def test_a_gradient_that_is_added_to_main_grad_is_checked_there(gain, verdict):
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight.T
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            weight.main_grad.addmm_(grad.T, x, alpha=gain)
+            return grad @ weight, None
+
+    weight = nn.Parameter(torch.randn(8, 16))
+    weight.main_grad = torch.ones(8, 16)
+    assert gradaudit.check_derivative(Fused.apply, draw(32, 16), weight).verdict == verdict
+    assert torch.equal(weight.main_grad, torch.ones(8, 16))
 
 
 def test_a_backward_that_takes_every_incoming_gradient_for_one_fails():
@@ -177,6 +243,8 @@ def test_a_wrong_use_gets_a_clear_answer():
     with pytest.raises(ZeroDivisionError):
         gradaudit.check_derivative(lambda x: 1 / 0, draw(2))
     assert_inconclusive(gradaudit.check_derivative(torch.argmax, draw(4)), "returns nothing")
+    reentrant = gradaudit.check_derivative(checkpoint, torch.sin, draw(4), use_reentrant=True)
+    assert_inconclusive(reentrant, "reentrant checkpointing")
     complex_input = torch.randn(4, dtype=torch.complex64, requires_grad=True)
     assert_inconclusive(gradaudit.check_derivative(torch.sin, complex_input), "complex")
 
@@ -191,3 +259,11 @@ def test_the_fixture_fails_a_wrong_backward(assert_derivative):
 def test_the_marker_allows_one(assert_derivative):
     report = assert_derivative(with_backward(torch.sign, lambda g, x: g), draw(8, 8))
     assert report.notes[0].cause == "wrong_derivative"
+
+
+@pytest.mark.gradaudit(allow=[{"cause": "wrong_derivative", "match": "Custom"}])
+def test_an_allowance_covers_a_function_within_the_call_and_its_doubts(assert_derivative):
+    reverse = with_backward(torch.clone, lambda g, x: -g)
+    assert assert_derivative(lambda x: reverse(x).sin(), draw(8, 8)).notes[0].site == "Custom"
+    quantise = with_backward(lambda x: (x * 32).round() / 32, lambda g, x: g)
+    assert assert_derivative(quantise, draw(64, 128)).coverage["derivatives"] == []

@@ -53,6 +53,15 @@ def test_the_aten_graphs_example(capsys):
     assert any(gradient is not None for gradient in names["gradients"])
 
 
+def test_the_derivative_example(capsys):
+    run_block("gradients")
+    shown = blocks("docs/gradients.md", "text")[0].splitlines()
+    stable = ("FAIL", "cause", "input", "fix")
+    assert {line for line in shown if line.strip().startswith(stable)} <= set(
+        capsys.readouterr().out.splitlines()
+    )
+
+
 def test_the_trace_example(tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "tests/traces/format1", tmp_path / "before")
     monkeypatch.chdir(tmp_path)

@@ -144,6 +144,23 @@ def test_a_function_that_cannot_be_called_again_is_named():
     )
 
 
+def test_a_call_with_padding_is_tried_though_the_first_had_none(device):
+    class Pick(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, labels):
+            return x * (labels >= 0)[:, None]
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, None
+
+    def loss(parts, x, y):
+        return Pick.apply(parts.model(x), y - 2 * (parts.index > 1)).square().mean()
+
+    (finding,) = audit(loop(loss=loss), device).findings
+    assert (finding.cause, finding.step) == ("wrong_derivative", 2)
+
+
 def raw_write(target, values):
     """As a kernel's: no ATen call, and no new version."""
     if target.is_cuda:
@@ -227,6 +244,27 @@ def test_a_write_outside_any_function_gets_its_line(device):
     report = audit(loop(loss=loss), device)
     assert causes(report) == [("saved_tensor_changed", "fc2")]
     assert report.findings[0].source == line_of(loss, "clamp_")
+
+
+@pytest.mark.parametrize(("backwards", "verdict"), [(1, "pass"), (2, "fail")])
+def test_a_backward_may_write_to_what_it_saved_unless_it_runs_again(backwards, verdict, device):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(2 * x)
+            return x.square()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.saved_tensors[0].data.mul_(grad).clone()
+
+    def loss(parts, x, y):
+        value = Square.apply(parts.model(x)).mean()
+        for _ in range(backwards - 1):
+            value.backward(retain_graph=True)
+        return value
+
+    assert audit(loop(loss=loss), device).verdict == verdict
 
 
 def test_autograds_own_error_is_passed_on():

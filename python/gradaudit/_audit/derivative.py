@@ -1,6 +1,7 @@
 """`gradaudit.check_derivative`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -48,7 +49,11 @@ def check_with(
         )
     function = _of_module(call, args, kwargs) if isinstance(call, torch.nn.Module) else None
     function = function or of_call(call, args, kwargs, torch.Tensor.detach)
-    made = examined(_describe(call), function)
+    with (inner := _Inner()).watching():
+        made = examined(_describe(call), function)
+    if len(inner.found) == 1 and made.name not in inner.found:
+        ((name, custom),) = inner.found.items()
+        made.modules, made.source = [source.encodable(name)], line_of(custom.code) or made.source
     if is_implied:  # Nobody said that labels or masks should have a gradient.
         given = [derivative for derivative in made.derivatives if not derivative.is_missing]
         made.derivatives = given or made.derivatives
@@ -56,6 +61,20 @@ def check_with(
     result = core.report_on(config, made, device)
     result.set_subject(made.name, "", str(torch.__version__))
     return Report(result)
+
+
+class _Inner(functions.FunctionListener):
+    """Notes the custom functions within a call."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, functions.Custom] = {}
+
+    def watching(self) -> AbstractContextManager[None]:
+        return functions.Functions([self]).watching()
+
+    def forward_ended(self, custom: functions.Custom, ctx: Any, result: Any) -> None:
+        if not (custom.is_torchs_own or custom.is_compiled):
+            self.found[custom.name] = custom
 
 
 def _of_module(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:

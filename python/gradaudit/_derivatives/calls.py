@@ -31,6 +31,7 @@ def of_call(
     """Its inputs are the tensors that require a gradient, each on its own. `keep` may copy one."""
     tensors: Tensors = []
     arguments: dict[int, Argument] = {}
+    owners: dict[int, torch.Tensor] = {}
     for key, value in (*enumerate(args), *kwargs.items()):
         is_direct = isinstance(key, int) and isinstance(value, torch.Tensor)
         for name, tensor in tree.named_tensors(
@@ -39,19 +40,28 @@ def of_call(
             if tensor.requires_grad:
                 position = key if is_direct and isinstance(key, int) else None
                 arguments[len(tensors)] = Argument(position, source.encodable(name))
+            if vars(tensor) and tensor.is_leaf:
+                owners[len(tensors)] = tensor
             tensors.append(keep(tensor))
 
     def filled(values: Iterable[torch.Tensor], template: Any) -> Any:
         remaining = iter(values)
         return tree.map_tensors(template, lambda _: next(remaining), tree.DEEPEST + 2)
 
-    template = filled(tensors, (args, kwargs))  # It holds none of the caller's tensors.
+    template = filled(tensors, _with_new_generators(args, kwargs))  # It has none of the caller's.
 
     def calling(values: Tensors) -> Any:
-        positional, named = filled(values, template)
+        positional, named = _with_new_generators(*filled(values, template))
         return call(*positional, **named)
 
-    return Function(calling, tensors, arguments, autocast_now())
+    return Function(calling, tensors, arguments, autocast_now(), owners)
+
+
+def _with_new_generators(args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
+    def renewed(value: Any) -> Any:
+        return value.clone_state() if isinstance(value, torch.Generator) else value
+
+    return tuple(map(renewed, args)), {key: renewed(value) for key, value in kwargs.items()}
 
 
 def tried(

@@ -3,8 +3,8 @@
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from gradaudit._torch import internals, tree
 from gradaudit._torch.ops import Call, HandingMode
+from gradaudit._torch.patching import patched
 
 Tensors = list[torch.Tensor]
 
@@ -31,6 +32,8 @@ class Function:
     tensors: Tensors
     arguments: dict[int, Argument]  # Those of `tensors` that need a gradient.
     autocast: dict[str, torch.dtype]  # By the type of device.
+    # The tensors that have attributes. A backward may add to one's `main_grad`, as Megatron's do.
+    owners: dict[int, torch.Tensor] = field(default_factory=dict)
     is_compiled: bool = False  # A dispatch mode would not see its allocations.
 
     def results(self, changed: dict[int, torch.Tensor]) -> Tensors:
@@ -53,14 +56,24 @@ class Function:
                 result.fill_(blank)
             return result
 
-        with nullcontext() if self.is_compiled else HandingMode(handle, skips_views=True):
+        with ExitStack() as stack:
+            sums = {
+                index: torch.zeros_like(main)
+                for index, owner in self.owners.items()
+                if isinstance(main := vars(owner).get("main_grad"), torch.Tensor)
+            }
+            for index, zeros in sums.items():
+                stack.enter_context(patched(self.owners[index], "main_grad", zeros))
+            if not self.is_compiled:
+                stack.enter_context(HandingMode(handle, skips_views=True))
             leaves, results = self._run(changed)
             given = [copy_of(grad) for grad in incoming([result.detach() for result in results])]
-            found = torch.autograd.grad(results, list(leaves.values()), given, allow_unused=True)
-        return {
+            found = _backward(results, list(leaves.values()), given)
+        returned = {
             index: grad.to_dense() if grad is not None else None
             for index, grad in zip(leaves, found, strict=True)
         }
+        return returned | {i: grad for i, grad in sums.items() if i in leaves and grad.any()}
 
     def _run(self, changed: dict[int, torch.Tensor]) -> tuple[dict[int, torch.Tensor], Tensors]:
         values = [changed.get(index, tensor) for index, tensor in enumerate(self.tensors)]
@@ -72,6 +85,8 @@ class Function:
                 copy_of(leaves.get(index, value), like=self.tensors[index])
                 for index, value in enumerate(values)
             ]
+            for index, owner in self.owners.items():
+                vars(copies[index]).update(vars(owner))
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             _seed(self.tensors)
@@ -80,6 +95,17 @@ class Function:
                 raise UntriableError("it returns a tensor that is sparse, nested or a subclass")
             real = [torch.view_as_real(r.resolve_conj()) if r.is_complex() else r for r in results]
         return leaves, real
+
+
+def _backward(
+    results: Tensors, leaves: Tensors, incoming: Tensors
+) -> tuple[torch.Tensor | None, ...]:
+    try:
+        return torch.autograd.grad(results, leaves, incoming, allow_unused=True)
+    except RuntimeError as error:
+        if "use_reentrant" in str(error):
+            raise UntriableError("it uses reentrant checkpointing") from None
+        raise
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -73,6 +73,18 @@ class Line:
     def is_level(self) -> bool:
         return not any(r.slope.any() or r.wobble.any() for r in self.responses)
 
+    def is_only_rounding(self) -> bool:
+        """Whether the results' change is no larger than their noise, and that is small."""
+        slopes, noise, grains = (
+            sum(float(part(r).sum()) for r in self.responses)
+            for part in (
+                lambda r: r.slope.double().square(),
+                lambda r: r.variance,
+                lambda r: r.grain.double().square(),
+            )
+        )
+        return any(step.any() for step in self.steps.values()) and slopes <= 4 * noise <= 4 * grains
+
     def moving(self) -> int:
         """How many numbers of the results change at all."""
         return sum(int(r.slope.count_nonzero()) for r in self.responses)
@@ -131,6 +143,21 @@ class Line:
         return core.Trial(
             claimed, observed, noise, math.inf if lost or is_rough else slack, self.share
         )
+
+    def outward_trial(
+        self, incoming: Tensors, gradients: Steps, ends: list[Steps] | None = None, *, floor: float
+    ) -> core.Trial:
+        """Its terms may cancel, as those of a softmax with an offset do, while their rounding does
+        not. Where the results ignore the input's scale, nothing else is left."""
+        trial = self.trial(incoming, gradients, ends)
+        halves = [
+            self._claim({index: gradients[index].clamp(*bounds) for index in self.steps})[0]
+            for bounds in ((0, None), (None, 0))
+        ]
+        spread = math.hypot(*(float((gradients[i] * s).norm()) for i, s in self.steps.items()))
+        slack = trial.slack + floor * (abs(halves[0]) + abs(halves[1]) - abs(sum(halves)))
+        slack = slack if abs(trial.observed) > 2 * spread else math.inf
+        return core.Trial(trial.claimed, trial.observed, trial.noise, slack, self.share)
 
     def unseen(self, incoming: Tensors) -> float:
         """The part of a trial's slack that a larger step would lessen."""

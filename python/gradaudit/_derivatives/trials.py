@@ -1,7 +1,7 @@
 """Makes the trials of one function. The core weighs them, and says where more are needed."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,6 +22,7 @@ _MOST_ON_HOST = 1 << 26  # Numbers of inputs and results. Trials take about 100 
 _MOST_HELD = 1 << 25  # Numbers of results, over all lines that wait for one backward.
 _LARGEST_SHARE = 1 / 8
 _SMALL = 1 << 16  # Elements. A trial of so few costs little, and says little.
+_FEW = 16  # Numbers of results, as of a loss. One trial then says little of a gradient's direction.
 _MOST_ROUNDS = 8
 _SHARP = 0.015
 
@@ -123,6 +124,9 @@ class Examination:
         for group in groups:
             self._try(group, Direction.STEEPEST)
             self._try_parts(group)
+            if self._has_few_results():
+                for direction in (Direction.OUTWARD, Direction.RANDOM, Direction.RANDOM):
+                    self._try(group, direction)
         for _ in range(_MOST_ROUNDS - 1):
             if not (blunt := list(filter(self._wants_more, groups))):
                 break
@@ -133,6 +137,7 @@ class Examination:
             for direction in sorted(group.trials, key=lambda one: one != Direction.PART):
                 if not self._is_wrong(group) and self._weigh(group, direction).is_in_doubt:
                     self._confirm(group, direction)
+            self._try_as_idle(group)
         return groups
 
     def _try_at_random(self, groups: list[_Group]) -> None:
@@ -194,17 +199,21 @@ class Examination:
             other = self._gradients(crosswise)
         except (RuntimeError, AssertionError, ValueError):
             return  # It refuses them, which harms nobody silently.
-        errors = [_error(usual, other, group.indices) for group in groups]
+        errors = [self._error(usual, other, group) for group in groups]
         if max(errors) > 8 * self._floor:
             again = self._gradients(incoming)  # Atomics may make it differ from itself.
             for group, error in zip(groups, errors, strict=True):
-                if error > 8 * max(self._floor, _error(usual, again, group.indices)):
+                if error > 8 * max(self._floor, self._error(usual, again, group)):
                     group.strides_error = error
 
     def _try(self, group: _Group, direction: Direction) -> None:
         line, incoming = self._best_line(group, direction)
         if direction == Direction.STEEPEST:
             self._add_steepest(group, line)
+        elif direction == Direction.OUTWARD:
+            _add(group, direction, line.outward_trial(*self._first, floor=self._floor))
+        elif incoming is self._first[0]:
+            _add(group, direction, line.trial(*self._first))
         elif any(given.any() for given in incoming):
             incoming = self._laid_out(incoming)
             _add(group, direction, line.trial(incoming, self._gradients(incoming)))
@@ -224,6 +233,28 @@ class Examination:
         else:
             _add(group, Direction.STEEPEST, line.trial(*self._first))
 
+    def _try_as_idle(self, group: _Group) -> None:
+        """The gradient of a bias before a BatchNorm is rounding alone, and so is its effect."""
+        if not all(self._weigh(group, direction).limit > 0.3 for direction in group.trials):
+            return
+        gradients = self._first[1]
+        if all(_rms(gradients[i]) <= self._rounding_in(i, gradients) for i in group.indices):
+            line, _ = self._line(group, Direction.RANDOM, _LARGEST_SHARE)
+            if line.is_only_rounding():
+                group.trials = {Direction.STEEPEST: [core.Trial(0, 0, 0, 0, line.share)]}
+
+    def _rounding_in(self, index: int, gradients: Steps) -> float:
+        """Of a gradient that may be a sum which cancels, by those of larger inputs."""
+        larger = [_rms(g) for g in gradients.values() if g.numel() > gradients[index].numel()]
+        return 4 * max(self._eps, 1e-5) * max(filter(math.isfinite, larger), default=0)
+
+    def _error(self, usual: Steps, other: Steps, group: _Group) -> float:
+        gaps = [(i, _rms(other[i] - usual[i]), _rms(usual[i])) for i in group.indices]
+        errors = (
+            gap / size for i, gap, size in gaps if size and not gap <= self._rounding_in(i, usual)
+        )
+        return max(errors, default=0)
+
     def _confirm(self, group: _Group, direction: Direction) -> None:
         """New trials take the place of the old. They also take the gradient at both ends of a
         step, and allow for all that a kink between has changed."""
@@ -242,7 +273,11 @@ class Examination:
                 incoming = self._at_end(incoming)
             incoming = self._laid_out(incoming)
             ends = [self._gradients(incoming, line.point(time)) for time in (-1, 1)]
-            _add(group, direction, line.trial(incoming, self._gradients(incoming), ends))
+            trial = line.trial
+            if direction == Direction.OUTWARD:
+                trial = partial(line.outward_trial, floor=self._floor)
+            if any(given.any() for given in incoming):
+                _add(group, direction, trial(incoming, self._gradients(incoming), ends))
 
     def _is_staircase(self, group: _Group, direction: Direction, share: float) -> bool:
         """Then zero is the right gradient, though large steps see a slope."""
@@ -286,10 +321,16 @@ class Examination:
             return 0.1
         if self._is_small(group):
             return 0.6 * self._floor
+        if self._has_few_results():
+            return max(self._floor, 0.005 if direction != Direction.RANDOM else 0.015)
         is_last_chance = self._weigh(group, Direction.RANDOM).limit > _SHARP
         return (
             max(self._floor, 0.005) if direction == Direction.STEEPEST and is_last_chance else 0.04
         )
+
+    def _has_few_results(self) -> bool:
+        count = sum(result.numel() for result in self._middle)
+        return count <= _FEW < sum(tensor.numel() for tensor in self._start.values())
 
     def _is_small(self, group: _Group) -> bool:
         tensors = (*self._middle, *(self._start[index] for index in group.indices))
@@ -306,12 +347,19 @@ class Examination:
             stepper = self._steppers[index]
             if direction == Direction.STEEPEST:
                 way = stepper.steepest(self._first[1][index]) * self._dice.around_one(stepper.size)
+            elif direction == Direction.OUTWARD:
+                way = stepper.start.sign() * self._dice.around_one(stepper.size)
             else:
                 way = self._dice.signed(stepper.size)
             if direction == Direction.PART and group.part:
                 way *= group.part.mask
             steps[index] = stepper.along(way.clamp_(-2, 2), share)
         line = Line(self._function, self._start, self._middle, steps, share)
+        is_one_number = sum(result.numel() for result in self._middle) == 1
+        if direction == Direction.OUTWARD or (
+            direction == Direction.RANDOM and is_one_number and self._has_few_results()
+        ):
+            return line, self._first[0]
         if direction != Direction.STEEPEST:
             # A change of few ulps overstates the slope. Against a claim of 0, any change counts.
             is_empty = direction == Direction.PART and group.part and group.part.is_empty
@@ -319,7 +367,24 @@ class Examination:
         return line, line.on_level(self._first[0]) if group.has_stairs else self._first[0]
 
     def _gradients(self, incoming: Tensors, point: Steps | None = None) -> Steps:
-        return self._usable(self._function.gradients(point or self._start, lambda _: incoming))
+
+        def given(results: Tensors) -> Tensors:
+            if point is None:
+                self._require_same(results)
+            return incoming
+
+        return self._usable(self._function.gradients(point or self._start, given))
+
+    def _require_same(self, results: Tensors) -> None:
+        """Atomics may change the last bits."""
+        for first, again in zip(self._middle, results, strict=True):
+            if first.shape == again.shape and torch.equal(first, again):
+                continue
+            finite = [widened(result).nan_to_num(0, 0, 0) for result in (first, again)]
+            if first.shape != again.shape or torch.dist(*finite) > self._floor * finite[0].norm():
+                raise UntriableError(
+                    "its forward does not repeat itself, as with a generator of its own"
+                )
 
     def _usable(self, gradients: dict[int, torch.Tensor | None]) -> Steps:
         """Zeros stand for None and NaN, and are wrong if the results move with those elements.
@@ -408,10 +473,8 @@ def _with_other_strides(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([tensor, -tensor], -1)[..., 0] if tensor.numel() > 1 else tensor
 
 
-def _error(usual: Steps, other: Steps, indices: list[int]) -> float:
-    norm: Callable[..., torch.Tensor] = partial(torch.linalg.vector_norm, dtype=torch.float64)
-    gaps = [(float(norm(other[i] - usual[i])), float(norm(usual[i]))) for i in indices]
-    return max(gap / size if size else 0 for gap, size in gaps)
+def _rms(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) / math.sqrt(tensor.numel())
 
 
 def _are_finite(tensors: Iterable[torch.Tensor]) -> bool:

@@ -102,8 +102,13 @@ def answering_if_capturing(answer: Callable[[bool], bool]) -> AbstractContextMan
     return patched(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", ask)
 
 
+def backward_number() -> int:
+    """Of the one that is running, or else -1."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
 
 
 def is_graph_kept() -> bool:

@@ -53,6 +53,10 @@ TEST(Trials, ErrorsOfEitherSignDoNotCancel) {
   EXPECT_EQ(ruling_of(claiming({1.3, 1.3, 0.7, 0.7})), Ruling::Wrong);
 }
 
+TEST(Trials, AFewThatAgreeByChanceDoNotHideAnError) {
+  EXPECT_EQ(ruling_of(claiming({1.1, 0.9, 1, 1.1, 0.9, 1, 0.9, 1.1})), Ruling::Wrong);
+}
+
 TEST(Trials, WhatShrinksWithTheStepIsCurvature) {
   EXPECT_EQ(ruling_of(claiming({1.08, 1.02, 1.08, 1.02})), Ruling::Erratic);
 }

@@ -133,11 +133,25 @@ class Mutations(FunctionListener, StepListener):
         """Returns what must be called when the tensor is used, which gives the tensor to use."""
         label = self._label(what, self._run.sites.caller, custom, line)
         if label and label.key in self._protected and is_plain(tensor):
-            copy = _copy(tensor)
-            if self._search:
-                self._search.watch(tensor, custom)
-            return lambda _: copy
+            return self._protecting(tensor, custom)
         return self._seen(tensor, label)
+
+    def _protecting(self, tensor: torch.Tensor, custom: Custom | None) -> Use:
+        """Each backward gets a copy of its own, since it may write to what it has saved."""
+        first = _copy(tensor)
+        copies: dict[int, torch.Tensor] = {}
+        if self._search:
+            self._search.watch(tensor, custom)
+
+        def use(_: torch.Tensor) -> torch.Tensor:
+            if (number := internals.backward_number()) not in copies:
+                copies.clear()
+                copies[number] = _copy(first)
+                if self._search:
+                    self._search.watch(copies[number], custom)
+            return copies[number]
+
+        return use
 
     def _seen(self, tensor: torch.Tensor, label: _Label | None) -> Use:
         witness = self._witness

@@ -16,9 +16,11 @@ from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._torch import functions, internals, source, tree
 from gradaudit._torch.functions import Arguments, Custom, FunctionListener
+from gradaudit._torch.settings import syncs_allowed
 
 _MOST_FORMS = 8  # Of one function.
 _MOST_BYTES = 8 << 30
+_OF_MARKS = (torch.bool, torch.int32, torch.int64)
 _OF_CPP = "torch::autograd::CppNode<"
 
 
@@ -121,7 +123,9 @@ class Samples(FunctionListener):
         is_early = run.steps.current is not None and not run.steps.is_compared
         if is_early or run.graphs.capturing or not any(t.requires_grad for t in tensors):
             return None
-        key: Any = custom.apply, tuple(map(_form_of, tree.leaves((args, kwargs))))
+        leaves = tree.leaves((args, kwargs))
+        marks = [] if custom.is_compiled else _marks_in(leaves)
+        key: Any = custom.apply, *map(_form_of, leaves), *marks
         if key not in self._samples:
             size = sum(t.numel() * t.element_size() for t in tensors if is_plain(t))
             if self._forms[custom.apply] < _MOST_FORMS and self._bytes + size <= _MOST_BYTES:
@@ -180,6 +184,21 @@ class Samples(FunctionListener):
 
 def _kept(tensor: torch.Tensor) -> torch.Tensor:
     return copy_of(tensor.detach()) if is_plain(tensor) else tensor
+
+
+def _marks_in(leaves: list[Any]) -> list[bool]:
+    """Whether masks and labels mark any place, as padding does in only some batches."""
+    numbers = {leaf for leaf in leaves if type(leaf) is int}
+    marks = []
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor) and leaf.dtype in _OF_MARKS and is_plain(leaf):
+            with internals.unobserved(), syncs_allowed():
+                if leaf.dtype == torch.bool:
+                    marks += [bool(leaf.any()), bool(leaf.all())]
+                else:
+                    is_named = torch.isin(leaf, torch.tensor([*numbers], device=leaf.device))
+                    marks.append(bool((is_named | (leaf < 0)).any()))
+    return marks
 
 
 def _form_of(value: Any) -> Any:
