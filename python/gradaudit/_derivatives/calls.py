@@ -16,7 +16,8 @@ from gradaudit._derivatives.function import (
     autocast_now,
     generators_restored,
 )
-from gradaudit._derivatives.trials import Examination, Layouts
+from gradaudit._derivatives.point import Layouts, Point
+from gradaudit._derivatives.trials import Examination
 from gradaudit._native import core
 from gradaudit._torch import source, tree
 from gradaudit._torch.settings import syncs_allowed
@@ -81,7 +82,7 @@ def examined(
 ) -> core.TriedFunction:
     try:
         with generators_restored(), syncs_allowed(), torch.no_grad(), _without_autocast():
-            made.derivatives = Examination(function, layouts).derivatives()
+            made.derivatives = Examination(Point(function, layouts)).derivatives()
     except UntriableError as error:
         made.trouble = str(error)
     return made

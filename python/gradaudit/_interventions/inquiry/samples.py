@@ -11,7 +11,7 @@ import torch
 
 from gradaudit._derivatives.calls import line_of, of_call, tried
 from gradaudit._derivatives.function import Function, copy_of, is_expanded, is_plain
-from gradaudit._derivatives.trials import Layouts
+from gradaudit._derivatives.point import Layouts
 from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
 from gradaudit._torch import functions, internals, source, tree

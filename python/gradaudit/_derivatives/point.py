@@ -1,0 +1,197 @@
+"""A function at the point where it is tried: its results there, and its gradients."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from gradaudit._derivatives import parts
+from gradaudit._derivatives.function import Function, Tensors, UntriableError, is_plain
+from gradaudit._derivatives.lines import Line, Steps
+from gradaudit._derivatives.steps import Dice, Stepper, nearby, widened
+from gradaudit._native import core
+
+Layouts = list[tuple[int, ...] | None]  # The strides of each result's incoming gradient.
+
+_MOST_ON_HOST = 1 << 26  # Numbers of inputs and results. Trials take about 100 bytes for each.
+
+
+class Point:
+    """`first` is a broad incoming gradient, with the gradients for it."""
+
+    def __init__(self, function: Function, layouts: Layouts | None = None) -> None:
+        if not all(map(is_plain, function.tensors)):
+            raise UntriableError("it takes a tensor that is sparse, nested or a subclass")
+        inputs = {i: function.tensors[i] for i in function.arguments if function.tensors[i].numel()}
+        if not all(x.is_floating_point() and x.element_size() > 1 for x in inputs.values()):
+            raise UntriableError("it takes complex or 8-bit numbers")
+        self.function = function
+        self.dice = Dice()
+        self._layouts = layouts
+        self.missing: set[int] = set()
+        self.unwritten: dict[int, core.Portion] = {}
+        self.start = {index: nearby(tensor, self.dice) for index, tensor in inputs.items()}
+        self.middle: Tensors = []
+        self._is_sharpened = False
+        self.first = self._look()
+        if any(x is not inputs[i] for i, x in self.start.items()) and not _are_finite(self.middle):
+            self.start = inputs
+            self.first = self._look()
+        self.steppers = {index: Stepper(tensor) for index, tensor in self.start.items()}
+        dtypes = [t.dtype for t in (*inputs.values(), *self.middle)]
+        self.eps = max(torch.finfo(d).eps for d in (*dtypes, *function.autocast.values()))
+        # A right backward may hold a constant such as 1 / sqrt(d) in its own type, or use TF32.
+        self.floor = max(self.eps, 1e-5 if self.eps < 1e-10 else 2e-3)
+
+    def gradients(self, incoming: Tensors, point: Steps | None = None) -> Steps:
+
+        def given(results: Tensors) -> Tensors:
+            if point is None:
+                self._require_same(results)
+            return incoming
+
+        return self._usable(self.function.gradients(point or self.start, given))
+
+    def laid_out(self, incoming: Iterable[torch.Tensor]) -> Tensors:
+        """In the results' types, and as the loop's own gradients lie in memory."""
+        known = self._layouts if len(self._layouts or []) == len(self.middle) else None
+        return [
+            (r.new_empty_strided(r.shape, strides) if strides else r.new_empty(r.shape)).copy_(
+                given
+            )
+            for given, r, strides in zip(
+                incoming, self.middle, known or [None] * len(self.middle), strict=True
+            )
+        ]
+
+    def at_end(self, incoming: Tensors) -> Tensors:
+        return self.laid_out(given * parts.last_lines(given) for given in incoming)
+
+    def sharpen(self, aimed: list[tuple[Line, Tensors]]) -> None:
+        """Adds to the broad gradient the signs with which a result follows its own input. Behind
+        a weight of either sign, a missing mean shows only along those."""
+        if self._is_sharpened:
+            return
+        self._is_sharpened = True
+        incoming = list(map(widened, self.first[0]))
+        has_changed = False
+        for place, given in enumerate(incoming):
+            pairs = ((s, aim[place]) for line, aim in aimed for s in line.steps.values())
+            if alike := [step * aim for step, aim in pairs if step.shape == aim.shape][:1]:
+                incoming[place], has_changed = given + alike[0].sign() * 0.6, True
+        if has_changed:
+            incoming = self.laid_out(incoming)
+            self.first = incoming, self.gradients(incoming)
+
+    def strides_errors(self, sets: list[list[int]], incoming: Tensors, usual: Steps) -> list[float]:
+        """How the gradients of each set of inputs change if `incoming` has other strides."""
+        crosswise = list(map(_with_other_strides, incoming))
+        if all(a.stride() == b.stride() for a, b in zip(crosswise, incoming, strict=True)):
+            return [0] * len(sets)
+        try:
+            other = self.gradients(crosswise)
+        except (RuntimeError, AssertionError, ValueError):
+            return [0] * len(sets)  # It refuses them, which harms nobody silently.
+        errors = [self._error(usual, other, indices) for indices in sets]
+        # Atomics may make it differ from itself.
+        again = self.gradients(incoming) if max(errors) > 8 * self.floor else usual
+        return [
+            error if error > 8 * max(self.floor, self._error(usual, again, indices)) else 0
+            for indices, error in zip(sets, errors, strict=True)
+        ]
+
+    def has_only_rounding(self, index: int) -> bool:
+        """As its gradient."""
+        return _rms(self.first[1][index]) <= self._rounding_in(index, self.first[1])
+
+    def _rounding_in(self, index: int, gradients: Steps) -> float:
+        """Of a gradient that may be a sum which cancels, by those of larger inputs."""
+        larger = [_rms(g) for g in gradients.values() if g.numel() > gradients[index].numel()]
+        return 4 * max(self.eps, 1e-5) * max(filter(math.isfinite, larger), default=0)
+
+    def _look(self) -> tuple[Tensors, Steps]:
+        """The first backward. Its incoming gradient has a part along the results and one along the
+        ones, since a missing term of a norm or a softmax shows only there."""
+        incoming: Tensors = []
+
+        def broad(results: Tensors) -> Tensors:
+            if not any(result.numel() for result in results):
+                raise UntriableError("it returns nothing that has a gradient")
+            # A GPU that runs out of memory raises, but a host ends the process.
+            if sum(t.numel() for t in (*results, *self.start.values()) if t.is_cpu) > _MOST_ON_HOST:
+                raise UntriableError("it is too large to be tried on a CPU")
+            self.middle = [result.clone() for result in results]
+            incoming[:] = self.laid_out(map(self._broad, results))
+            return incoming
+
+        raw = self.function.gradients(self.start, broad)
+        self.missing = {index for index, grad in raw.items() if grad is None}
+        if not _are_finite(grad for grad in raw.values() if grad is not None):
+            cleared = self.function.gradients(self.start, lambda _: incoming, blank=0)
+            for index, grad in raw.items():
+                other = cleared[index]
+                if grad is not None and other is not None:
+                    is_unwritten = grad.isnan() & ~other.isnan()
+                    if is_unwritten.any():
+                        self.unwritten[index] = parts.described(is_unwritten)
+        return incoming, self._usable(raw)
+
+    def _broad(self, result: torch.Tensor) -> torch.Tensor:
+        values = widened(result).nan_to_num(0, 0, 0)
+        if result.numel() < 2:
+            return self.dice.around_one(result) + 1
+        unit = (values / values.abs().max()).nan_to_num_(0)
+        unit = (unit / unit.square().mean().sqrt()).nan_to_num_(0).clamp_(-4, 4)
+        return (unit + self.dice.signed(result) + 1) * result.isfinite() / 2
+
+    def _require_same(self, results: Tensors) -> None:
+        """Atomics may change the last bits."""
+        for first, again in zip(self.middle, results, strict=True):
+            if first.shape == again.shape and torch.equal(first, again):
+                continue
+            finite = [widened(result).nan_to_num(0, 0, 0) for result in (first, again)]
+            if (
+                first.shape != again.shape
+                or (finite[0] - finite[1]).norm() > self.floor * finite[0].norm()
+            ):
+                raise UntriableError(
+                    "its forward does not repeat itself, as with a generator of its own"
+                )
+
+    def _usable(self, gradients: dict[int, torch.Tensor | None]) -> Steps:
+        """Zeros stand for None and NaN, and are wrong if the results move with those elements.
+        Our own incoming gradient may have made float16 overflow, and then no trial counts."""
+        known = {}
+        for index, start in self.start.items():
+            grad = gradients[index]
+            for_nan = math.inf if start.dtype == torch.float16 else 0
+            wide = widened(torch.zeros_like(start) if grad is None else grad)
+            known[index] = wide.nan_to_num(for_nan, math.inf, math.inf)
+        return known
+
+    def _error(self, usual: Steps, other: Steps, indices: list[int]) -> float:
+        if other is usual:
+            return 0
+        gaps = [(i, _rms(other[i] - usual[i]), _rms(usual[i])) for i in indices]
+        errors = (
+            gap / size for i, gap, size in gaps if size and not gap <= self._rounding_in(i, usual)
+        )
+        return max(errors, default=0)
+
+
+def _with_other_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """A kernel that ignores them still reads only this tensor's memory."""
+    if not tensor.is_contiguous():
+        return tensor.contiguous()
+    if sum(size > 1 for size in tensor.shape) > 1:
+        order = list(reversed(range(tensor.dim())))
+        return tensor.permute(order).contiguous().permute(order)
+    return torch.stack([tensor, -tensor], -1)[..., 0] if tensor.numel() > 1 else tensor
+
+
+def _rms(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) / math.sqrt(tensor.numel())
+
+
+def _are_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors)
