@@ -52,13 +52,13 @@ class Line:
         return any((r.wobble.abs() > 8 * r.grain).any() for r in self.responses)
 
     def has_stairs(self) -> bool:
-        """Whether the numbers that move mostly stand still in one step, and jump in another."""
-        moving = stairs = 0
+        """Whether much of the change is in numbers that stand still in one of the steps."""
+        moving = stairs = 0.0
         for middle, *around in self._around:
             rises = widened(torch.stack([*around[:2], middle, *around[2:]])).diff(dim=0).abs()
-            moves = rises.amax(0) > 3 * _ulp_of(middle)
-            moving += int(moves.sum())
-            stairs += int((moves & (rises.amin(0) == 0)).sum())
+            moves = rises.amax(0).where(rises.amax(0) > 3 * _ulp_of(middle), 0).nan_to_num_(0, 0)
+            moving += float(moves.double().square().sum())
+            stairs += float((moves * (rises.amin(0) == 0)).double().square().sum())
         return 3 * stairs > moving
 
     def on_level(self, incoming: Tensors) -> Tensors:
@@ -85,13 +85,22 @@ class Line:
         )
         return any(step.any() for step in self.steps.values()) and slopes <= 4 * noise <= 4 * grains
 
-    def moving(self) -> int:
-        """How many numbers of the results change at all."""
-        return sum(int(r.slope.count_nonzero()) for r in self.responses)
+    def stands_still_in(self, finer: "Line") -> bool:
+        """Whether most of its change is in numbers that the other line does not move at all."""
+        count = total = shared = 0.0
+        for own, other in zip(self.responses, finer.responses, strict=True):
+            squares = own.slope.double().square()
+            count += int(squares.count_nonzero())
+            total += float(squares.sum())
+            shared += float((squares * (other.slope != 0)).sum())
+        return count > 8 and 4 * shared < total
 
-    def aim(self, least_ulps: int) -> Tensors:
+    def aim(self, *, against_zero: bool) -> Tensors:
         """An incoming gradient that follows the results' own change, so that the signal grows with
-        their number. It must not share the slope's rounding, so it comes from other points."""
+        their number. It must not share the slope's rounding, so it comes from other points.
+
+        A change of few ulps overstates the slope, but against a claim of zero any change counts.
+        """
         aims = []
         for middle, far, response in zip(
             self._middle, self._results_at(FARTHEST), self.responses, strict=True
@@ -100,7 +109,11 @@ class Line:
             ulp, wobble = _ulp_of(middle), response.wobble.abs()
             usual = response.grain.clamp_max(_median(wobble))
             is_smooth = wobble <= change.abs() / 2 + 4 * usual + 8 * ulp
-            change *= response.is_finite & is_smooth & (change.abs() > least_ulps * ulp)
+            change *= response.is_finite & is_smooth
+            if against_zero:
+                aims.append(change)
+                continue
+            change *= change.abs() > 3 * ulp
             # No few elements outweigh the others, and no result the rest.
             total = change.abs().sum()
             change *= change.count_nonzero() / total

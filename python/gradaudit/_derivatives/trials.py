@@ -182,7 +182,7 @@ class Examination:
         if usual.has_stairs() or self._point.eps > 1e-4:
             return usual.has_stairs()
         fine, _ = self._line(group, direction, 16 * self._least_share(group))
-        return 4 * fine.moving() < usual.moving() > 8
+        return usual.stands_still_in(fine)
 
     def _best_line(self, group: _Group, direction: Direction) -> tuple[Line, Tensors]:
         """Rounding drowns a small step, and curvature a large one."""
@@ -262,9 +262,8 @@ class Examination:
         ):
             return line, self._point.first[0]
         if direction != Direction.STEEPEST:
-            # A change of few ulps overstates the slope. Against a claim of 0, any change counts.
             is_empty = direction == Direction.PART and group.part and group.part.is_empty
-            return line, line.aim(least_ulps=0 if is_empty else 3)
+            return line, line.aim(against_zero=bool(is_empty))
         return line, line.on_level(self._point.first[0]) if group.has_stairs else self._point.first[
             0
         ]
