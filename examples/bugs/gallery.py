@@ -97,7 +97,7 @@ class Layer(nn.Module):
         self.parts = nn.ParameterList(parts)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.function(x, *self.parts)
+        return self.function(x, *[self.parts[i] for i in range(len(self.parts))])
 
 
 def batches(run: Run, count: int = 6) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -80,9 +80,8 @@ class Functions:
             return result
 
         with self._patches as stack:
-            stack.enter_context(
-                patched(BackwardCFunction, "__init__", internals.never_compiled(made))
-            )
+            making = stack.enter_context(internals.kept_uncompiled(made))
+            stack.enter_context(patched(BackwardCFunction, "__init__", making))
             stack.enter_context(patched(BackwardCFunction, "apply", applying))
             yield
 

@@ -151,9 +151,8 @@ def after_backwards(callback: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-def before_backwards(
-    callback: Callable[[list[torch.Tensor]], None],
-) -> AbstractContextManager[None]:
+@contextmanager
+def before_backwards(callback: Callable[[list[torch.Tensor]], None]) -> Iterator[None]:
     """Tells it the tensors that any `backward` or `autograd.grad` starts from."""
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
@@ -162,7 +161,8 @@ def before_backwards(
             callback([root for root in roots if isinstance(root, torch.Tensor)])
         return run(roots, *args, **kwargs)
 
-    return patched(torch.autograd, "_engine_run_backward", never_compiled(running))
+    with kept_uncompiled(running) as ours, patched(torch.autograd, "_engine_run_backward", ours):
+        yield
 
 
 def on_batches(change: Callable[[object, object, Any], Any]) -> AbstractContextManager[None]:
@@ -244,6 +244,15 @@ def constant_when_traced(function: _Function) -> _Function:
 def never_compiled(function: _Function) -> _Function:
     """Dynamo leaves it alone, and is imported only when it is called."""
     return cast(_Function, _disable_dynamo(function))
+
+
+@contextmanager
+def kept_uncompiled(closure: _Function) -> Iterator[_Function]:
+    """As `never_compiled`, which would leave a closure and all that it holds in a cycle."""
+    try:
+        yield never_compiled(closure)
+    finally:
+        vars(closure).clear()
 
 
 class CompileCounts(NamedTuple):

@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils import checkpoint
 
-from gradaudit._torch.internals import never_compiled
+from gradaudit._torch.internals import kept_uncompiled
 from gradaudit._torch.patching import patched
 
 # Told a tensor that is saved. It returns what will be told the tensor that the backward gets, and
@@ -66,7 +66,9 @@ def on_saves(on_save: OnSave) -> Iterator[None]:
     with (
         patched(BackwardCFunction, "saved_tensors", property(with_attributes)),
         patched(torch._C._autograd, "_saved_tensors_hooks_disable", disabling),
-        saved_tensors_hooks(never_compiled(pack), never_compiled(unpack)),
+        kept_uncompiled(pack) as packing,
+        kept_uncompiled(unpack) as unpacking,
+        saved_tensors_hooks(packing, unpacking),
     ):
         yield
 

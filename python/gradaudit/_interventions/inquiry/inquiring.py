@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from gradaudit._errors import StopLoop
 from gradaudit._interventions.inquiry.lost_updates import LostUpdates
 from gradaudit._interventions.inquiry.mutations import Mutations
-from gradaudit._interventions.inquiry.replacements import noting_replacements
+from gradaudit._interventions.inquiry.replacements import Replacements
 from gradaudit._interventions.inquiry.samples import Samples
 from gradaudit._native import core
 from gradaudit._run.open_run import OpenRun
@@ -25,7 +25,7 @@ def inquiring(run: OpenRun, inquiry: core.Inquiry) -> Iterator[None]:
             stack.enter_context(compiler.without_cuda_graphs())
             if inquiry.is_full:
                 listeners.append(stack.enter_context(samples.watching()))
-                stack.enter_context(noting_replacements(run))
+                stack.enter_context(Replacements(run).watching())
                 run.updates.listeners.append(LostUpdates(run))
             if inquiry.notes_mutations or inquiry.protect:
                 listeners.append(stack.enter_context(Mutations(run, inquiry).watching()))
