@@ -9,6 +9,7 @@ void bind_config(pybind11::module_& module);
 void bind_audit(pybind11::module_& module);
 void bind_local(pybind11::module_& module);
 void bind_inquiry(pybind11::module_& module);
+void bind_live(pybind11::module_& module);
 void bind_report(pybind11::module_& module);
 void bind_trace(pybind11::module_& module);
 void bind_call(pybind11::module_& module);

@@ -7,6 +7,7 @@ PYBIND11_MODULE(_core, module) {  // NOLINT
   gradaudit::bind_local(module);
   gradaudit::bind_audit(module);
   gradaudit::bind_inquiry(module);
+  gradaudit::bind_live(module);
   gradaudit::bind_probes(module);
   gradaudit::bind_trace(module);
   gradaudit::bind_call(module);

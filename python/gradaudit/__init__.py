@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradaudit._audit.audit import audit
     from gradaudit._audit.derivative import check_derivative
+    from gradaudit._audit.guard import guard
     from gradaudit._audit.trace import load_trace
-    from gradaudit._errors import ConfigError, TraceError
+    from gradaudit._errors import ConfigError, GuardWarning, TraceError
     from gradaudit._probes.aten import aten_graphs
     from gradaudit._probes.inspection import inspect_graph
     from gradaudit._probes.probe import Observation, Probe
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ConfigError",
     "Finding",
+    "GuardWarning",
     "Observation",
     "Probe",
     "Report",
@@ -25,6 +27,7 @@ __all__ = [
     "aten_graphs",
     "audit",
     "check_derivative",
+    "guard",
     "inspect_graph",
     "load_trace",
 ]
@@ -33,6 +36,7 @@ __all__ = [
 _HOMES = {
     "ConfigError": "_errors",
     "Finding": "_report.report",
+    "GuardWarning": "_errors",
     "Observation": "_probes.probe",
     "Probe": "_probes.probe",
     "Report": "_report.report",
@@ -41,6 +45,7 @@ _HOMES = {
     "aten_graphs": "_probes.aten",
     "audit": "_audit.audit",
     "check_derivative": "_audit.derivative",
+    "guard": "_audit.guard",
     "inspect_graph": "_probes.inspection",
     "load_trace": "_audit.trace",
 }

@@ -401,6 +401,28 @@ class Probe:
 LOSS: str
 NOISE_RUNS: int
 
+class Drift:
+    def __init__(
+        self,
+        name: str,
+        then: str,
+        now: str,
+        is_switch: bool,
+        rewound: Callable[[], Trace] | None,
+        /,
+    ) -> None: ...
+
+def without_probes(plan: RunPlan, /) -> RunPlan: ...
+def wants_values(plan: RunPlan, /) -> bool: ...
+def audit_live(
+    config: Config,
+    run: Callable[[RunPlan], Trace | None],
+    draws_otherwise: Callable[[], bool],
+    drifts: Callable[[], list[Drift]],
+    moved: Callable[[], set[str]],
+    /,
+) -> Report: ...
+
 class Sight: ...
 
 class Witness:

@@ -1,4 +1,4 @@
-"""The exceptions that gradaudit raises."""
+"""The exceptions that gradaudit raises, and its warning."""
 
 
 class ConfigError(ValueError):
@@ -9,6 +9,12 @@ class ConfigError(ValueError):
 
 class TraceError(ConfigError):
     """A trace that is missing, damaged or too new, or that cannot be written."""
+
+    __module__ = "gradaudit"
+
+
+class GuardWarning(UserWarning):
+    """A guard's check has failed, or could not be made."""
 
     __module__ = "gradaudit"
 

@@ -85,6 +85,11 @@ def test_ddp_fsdp_and_tensor_parallel(tmp_path):
         assert ours[name]["findings"][0]["evidence"]["weights"] == pytest.approx(weights, rel=1e-3)
 
 
+def test_a_guard_under_ddp_and_fsdp_finds_a_late_fault_and_changes_nothing():
+    done = torchrun(ROOT / "tests/python/guarded_ranks.py")
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_command_prints_and_writes_once_and_every_rank_has_the_verdict(tmp_path):
     target = f"{ROOT}/examples/ranks.py:misplaced_no_sync"
     done = torchrun("-m", "gradaudit", "run", target, "--report", tmp_path / "a.json")

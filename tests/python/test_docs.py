@@ -62,6 +62,18 @@ def test_the_derivative_example(capsys):
     )
 
 
+def test_the_guard_example():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step(x):
+        model(x).sum().backward()
+
+    names = {"fast_step": step, "plain_step": step, "loader": torch.ones(1001, 2)}
+    (report,) = run_block("guard", model=model, optimizer=optimizer, **names)["step"].reports
+    report.assert_ok()
+
+
 def test_the_trace_example(tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "tests/traces/format1", tmp_path / "before")
     monkeypatch.chdir(tmp_path)

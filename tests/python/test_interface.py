@@ -15,6 +15,8 @@ from loops import decay_rate_at_step_4, loop
 CALLS = {
     "audit": lambda train, *, reference=None, config=None, **settings: None,
     "aten_graphs": lambda fn, args=(), kwargs=None, *, decompositions=(), partition="default": None,
+    "check_derivative": lambda function, /, *args, **kwargs: None,
+    "guard": lambda fast_step, *, reference, watch, every=1000, on_failure="warn", **settings: None,
     "inspect_graph": lambda cuda_graph: None,
     "load_trace": lambda path, *, rank=0: None,
     "Run.watch": lambda self, /, *objects, **named: None,

@@ -12,8 +12,8 @@ from gradaudit._torch import source
 
 
 def name_subject(report: core.Report, config: core.Config, loops: Loops) -> None:
-    train = _of_target(config.train) or _of_function(loops.train)
-    reference = _of_target(config.reference) or _of_function(loops.reference)
+    train = _of_target(config.train) or name_of_function(loops.train)
+    reference = _of_target(config.reference) or name_of_function(loops.reference)
     is_same = loops.reference == loops.train
     names = train, "" if is_same else reference, str(torch.__version__)
     report.set_subject(*map(source.encodable, names))
@@ -25,10 +25,11 @@ def _of_target(target: core.LoopTarget | None) -> str:
     return shlex.join([target.text, *target.arguments]) if target.is_script else target.text
 
 
-def _of_function(loop: Any) -> str:
+def name_of_function(loop: Any) -> str:
     if isinstance(loop, partial):
         keywords = (f"{key}={_of_argument(value)}" for key, value in loop.keywords.items())
-        return f"{_of_function(loop.func)}({', '.join([*map(_of_argument, loop.args), *keywords])})"
+        arguments = ", ".join([*map(_of_argument, loop.args), *keywords])
+        return f"{name_of_function(loop.func)}({arguments})"
     name = getattr(loop, "__qualname__", type(loop).__qualname__)
     code = getattr(loop, "__code__", None)
     return f"{source.shown(code.co_filename)}:{name}" if code else name

@@ -127,13 +127,18 @@ class OpenRun(GraphListener):
             def report(result: Any) -> None:
                 # With probes, the module's own forward has shown it.
                 if self.is_bare and (watched := self.watcher.members.name_of(module)):
-                    self._observe_result(result, watched)
+                    self.observe_result(result, watched)
 
             return module if call is module else captured.reporting(module, call, report)
 
         name = _claim(name, self._result_names)
         call = self._under_backend(function, name)
-        return captured.reporting(function, call, lambda out: self._observe_result(out, name))
+        return captured.reporting(function, call, lambda out: self.observe_result(out, name))
+
+    def observe_result(self, result: Any, name: str) -> None:
+        self._result_names.add(name)
+        if not (self.is_bare and self.graphs.capturing):
+            self.sites.observe_all(result, name, Kind.VALUE)
 
     def capture_began(self, number: int) -> None:
         self.watcher.refresh(with_unnamed=True)
@@ -229,10 +234,6 @@ class OpenRun(GraphListener):
         if self._replicas.may_drift:
             facts.limits = [*facts.limits, "whether ranks agree, since local SGD lets them drift"]
         return facts
-
-    def _observe_result(self, result: Any, name: str) -> None:
-        if not (self.is_bare and self.graphs.capturing):
-            self.sites.observe_all(result, name, Kind.VALUE)
 
     def _require_running(self) -> None:
         if self._ended:

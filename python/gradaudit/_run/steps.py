@@ -47,6 +47,10 @@ class Steps(GraphListener):
         step = self.abandoned if self.current is None else self.current
         return step if step is not None and step >= self._first else None
 
+    def skip_to_first(self) -> None:
+        """For a run that joins a loop there."""
+        self._begun = self._first
+
     def begin(self) -> int:
         if self.current is not None:
             raise ConfigError(f"step {self.current} has not ended, and steps cannot be nested")

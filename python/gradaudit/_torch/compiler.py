@@ -56,6 +56,13 @@ def settings_for_audit(*, probed: bool) -> Iterator[None]:
 
 
 @contextmanager
+def set_aside() -> Iterator[None]:
+    """Compiled code runs eagerly meanwhile, and is kept."""
+    with torch.compiler.set_stance("force_eager"), _tracing_as_in_eager():
+        yield
+
+
+@contextmanager
 def drawing_as_eager() -> Iterator[None]:
     import torch._dynamo
     import torch._inductor.config

@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -44,16 +45,30 @@ def user_line(frames: Iterable[tuple[str, int]]) -> core.Source | None:
     return core.Source(shown(best[0]), best[1], encodable(linecache.getline(*best).strip()))
 
 
+def is_users_file(filename: str) -> bool:
+    return _owner(filename) is _Owner.USER
+
+
+def is_machinery_file(filename: str) -> bool:
+    return _owner(filename) is _Owner.MACHINERY
+
+
 def is_users_frame(frame: FrameType) -> bool:
-    return _owner(frame.f_code.co_filename) is _Owner.USER
+    return is_users_file(frame.f_code.co_filename)
 
 
 def is_machinery(frame: FrameType) -> bool:
-    return _owner(frame.f_code.co_filename) is _Owner.MACHINERY
+    return is_machinery_file(frame.f_code.co_filename)
 
 
 def calling_line() -> core.Source | None:
     return user_line((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+
+
+def depth_of_user() -> int:
+    """The caller's `stacklevel` for the first frame that is neither torch's nor ours."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return next((n for n, frame in enumerate(frames, 1) if not is_machinery(frame)), 1)
 
 
 def is_users(folder: str) -> bool:

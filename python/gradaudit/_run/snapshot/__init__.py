@@ -1,0 +1,1 @@
+"""Saves what a step may change, and puts it back in place."""

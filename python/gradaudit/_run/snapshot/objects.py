@@ -1,0 +1,173 @@
+"""The Python objects that a step can reach, and how each gets its contents back."""
+
+import dataclasses
+import operator
+import queue
+import random
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import suppress
+from functools import cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from gradaudit._torch import source
+
+Undo = Callable[[], None]
+
+_LONGEST_ENTERED = 10_000  # A longer container holds data.
+_LARGEST_ARRAY = 1 << 20
+_ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
+_OF_THREADS = (threading.Thread, Executor, queue.Queue, type(threading.Lock()))
+_ABSENT = object()
+
+
+class Objects:
+    """It enters modules, optimizers, whatever else has a `state_dict`, plain containers, and the
+    user's own functions and classes. Iterators and other libraries' objects may be tied to a file
+    or a process that has moved on, so they are left alone."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.modules: list[torch.nn.Module] = []
+        self.optimizers: list[Optimizer] = []
+        self._undos: list[Undo] = []
+        seen: dict[int, Any] = {}
+        waiting = deque(roots)
+        while waiting:
+            if type(value := waiting.popleft()) not in _ATOMS and id(value) not in seen:
+                seen[id(value)] = value
+                waiting += self._enter(value)
+
+    def restore(self) -> None:
+        for undo in self._undos:
+            undo()
+
+    def _enter(self, value: Any) -> Iterable[Any]:
+        """Returns what it holds."""
+        kind: Any = type(value)
+        if issubclass(kind, torch.Tensor):
+            self.tensors.append(value)
+            return list(vars(value).values())
+        if issubclass(kind, (dict, list, set, deque, tuple)):
+            return self._enter_container(value)
+        if kind is FunctionType:
+            return self._enter_function(value)
+        if kind is MethodType:
+            return value.__self__, value.__func__
+        if kind is partial:
+            return value.func, value.args, value.keywords
+        if undo := _undo_of_leaf(value):
+            self._undos.append(undo)
+            return ()
+        return self._enter_object(value) if _is_entered(kind) else ()
+
+    def _enter_container(self, container: Any) -> Iterable[Any]:
+        if isinstance(container, dict):
+            self._undos.append(partial(_refill_dict, container, dict(dict.items(container))))
+            items = list(dict.values(container))
+        else:
+            items = list(container)
+            if not isinstance(container, tuple):
+                self._undos.append(partial(_refill, container, items))
+        return items if len(items) <= _LONGEST_ENTERED else ()
+
+    def _enter_function(self, function: FunctionType) -> Iterator[Any]:
+        yield vars(function).get("__wrapped__")
+        if source.is_machinery_file(function.__code__.co_filename):
+            return
+        yield from function.__defaults__ or ()
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # It has no value yet.
+                self._undos.append(partial(_refill_cell, cell, cell.cell_contents))
+                yield cell.cell_contents
+        if source.is_users_file(function.__code__.co_filename):
+            names = _names_in(function.__code__) & function.__globals__.keys()
+            used = {name: function.__globals__[name] for name in names}
+            self._undos.append(partial(function.__globals__.update, used))
+            yield from used.values()
+
+    def _enter_object(self, thing: Any) -> Iterable[Any]:
+        if isinstance(thing, torch.nn.Module):
+            self.modules.append(thing)
+        elif isinstance(thing, Optimizer):
+            self.optimizers.append(thing)
+        elif any(issubclass(type(part), _OF_THREADS) for part in vars(thing).values()):
+            # Another thread's work on it must not be taken back.
+            return [part for part in vars(thing).values() if _has_state(type(part))]
+        return [vars(thing)]
+
+
+def default_generators() -> list[Any]:
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *gpus, random, np.random]
+
+
+def state_of(generator: Any) -> bytes:
+    """Of one of those."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if generator is random:
+        return repr(hash(random.getstate()[1])).encode()
+    _, keys, position, *_ = generator.get_state()
+    return bytes(keys.tobytes() + repr(position).encode())
+
+
+def _undo_of_leaf(value: Any) -> Undo | None:
+    kind = type(value)
+    if value is np.random or kind in (torch.Generator, np.random.RandomState):
+        return partial(value.set_state, value.get_state())
+    if value is random or kind is random.Random:
+        return partial(value.setstate, value.getstate())
+    if kind is np.random.Generator:
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if kind is np.ndarray and value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
+        return partial(np.copyto, value, value.copy())
+    return None
+
+
+def _has_state(kind: type) -> bool:
+    return hasattr(kind, "state_dict") and not issubclass(kind, torch.utils.data.DataLoader)
+
+
+@cache
+def _is_entered(kind: type) -> bool:
+    if not kind.__dictoffset__ or hasattr(kind, "__next__") or issubclass(kind, type):
+        return False
+    if issubclass(kind, (torch.utils.data.Dataset, torch.utils.data.DataLoader, *_OF_THREADS)):
+        return False
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    is_users = source.is_users_file(file) if file else kind.__module__ == "__main__"
+    is_plain = kind is SimpleNamespace or dataclasses.is_dataclass(kind)
+    return is_users or is_plain or _has_state(kind)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(one) for one in code.co_consts if isinstance(one, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _refill_dict(container: dict[Any, Any], old: dict[Any, Any]) -> None:
+    """Only what has changed, since compiled code may be guarded on the dict's version."""
+    for key in [key for key in dict.keys(container) if key not in old]:
+        del container[key]
+    for key, value in old.items():
+        if dict.get(container, key, _ABSENT) is not value:
+            container[key] = value
+
+
+def _refill(container: Any, old: list[Any]) -> None:
+    if len(container) != len(old) or not all(map(operator.is_, container, old)):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(old)
+
+
+def _refill_cell(cell: CellType, old: Any) -> None:
+    cell.cell_contents = old
