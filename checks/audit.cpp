@@ -80,6 +80,12 @@ const Baseline& Audit::baseline() {
     check_patterns(config, *baseline_->reference, *baseline_->probed.trace,
                    may_name_functions ? uncompiled_inquiry() : nullptr);
     follow_capture_path(config, runs, *baseline_, casebook);
+    // The first check may ask for some of these runs, and parity then for the others.
+    const std::optional<Root> root = first_root(*baseline_);
+    if (root && !baseline_->other_data && !may_be_rounding(config, *baseline_)) {
+      runs.expect(rerun_plan(*baseline_));
+      Explainer(runs, *baseline_).expect(*root);
+    }
   }
   return *baseline_;
 }
@@ -106,11 +112,8 @@ std::optional<Root> Audit::first_difference() {
   // Tapes of runs that were each fed other data would show any fault by chance.
   if (root && (may_be_data(*root, *baseline_) || !explainer().is_certain(*root))) {
     if (const auto plan = plan_for_mutations(config, *baseline_, *root)) runs.expect(*plan);
-    if (!may_be_rounding(config, *baseline_)) {
-      explainer().expect(*root);
-    } else if (expect_first_look(config, runs, *baseline_)) {
+    if (may_be_rounding(config, *baseline_) && expect_first_look(config, runs, *baseline_))
       explainer().expect(*root, true);
-    }
     allow_for_rounding(config, runs, *baseline_);
   }
   return first_difference_ = first_root(*baseline_);
