@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <ranges>
 #include <tuple>
 #include <unordered_map>
 #include <utility>
@@ -18,9 +20,63 @@ double unlikeness(const Record& one, const Record& other) {
   return std::fmin(distance(one.fingerprint, other.fingerprint).relative(), 2) + 1e-12;
 }
 
+// Finds the records that may be like a given one, where there are too many to try each. Like ones
+// lie close on any line that their sketches are projected on.
+class Neighbours {
+ public:
+  explicit Neighbours(const Records& records) {
+    for (std::size_t i = 0; i < records.size(); ++i) sorted_.emplace_back(place_of(*records[i]), i);
+    std::ranges::sort(sorted_);
+  }
+
+  // Their indices. Among equal records, those around `expected`.
+  [[nodiscard]] std::vector<std::size_t> of(const Record& record, std::size_t expected) const {
+    const auto middle = std::ranges::lower_bound(sorted_, std::pair(place_of(record), expected));
+    const auto first = middle - std::min(kEachWay, middle - sorted_.begin());
+    const auto last = middle + std::min(kEachWay, sorted_.end() - middle);
+    std::vector<std::size_t> indices;
+    for (auto one = first; one != last; ++one) indices.push_back(one->second);
+    return indices;
+  }
+
+ private:
+  static constexpr std::ptrdiff_t kEachWay = 64;
+
+  static double place_of(const Record& record) {
+    const Sketch& sketch = *record.fingerprint.sketch;
+    const double place = std::reduce(sketch.begin(), sketch.end());
+    return std::isfinite(place) ? place : 0;
+  }
+
+  std::vector<std::pair<double, std::size_t>> sorted_;
+};
+
+// Each takes the earliest that is about as like it as any, or else the next.
+std::vector<std::size_t> embed_greedily(const Records& few, const Records& many) {
+  constexpr double kUnrelated = 0.25;
+  const Neighbours neighbours(many);
+  std::vector<std::size_t> partners;
+  for (std::size_t i = 0, next = 0; i < few.size(); next = partners[i++] + 1) {
+    std::vector<std::pair<std::size_t, double>> options{{next, unlikeness(*few[i], *many[next])}};
+    for (const std::size_t j : neighbours.of(*few[i], next)) {
+      if (j > next && many.size() - j >= few.size() - i)
+        options.emplace_back(j, unlikeness(*few[i], *many[j]));
+    }
+    const double least = std::ranges::min(options | std::views::values);
+    std::erase_if(options, [least](const auto& option) { return option.second > 2 * least; });
+    // One that is wrong may have a right recompute far ahead.
+    const bool resumes =
+        i + 1 < few.size() && unlikeness(*few[i + 1], *many[next + 1]) <= 2 * least;
+    partners.push_back(least < kUnrelated && !resumes ? std::ranges::min(options).first : next);
+  }
+  return partners;
+}
+
 // For each of `few`, the index of its partner in `many`: rising, with the least total unlikeness.
 std::vector<std::size_t> embed(const Records& few, const Records& many) {
+  constexpr std::size_t kMostPairsTried = 1 << 14;
   const std::size_t slack = many.size() - few.size();
+  if (few.size() * slack > kMostPairsTried) return embed_greedily(few, many);
   // cost[i][s]: the best for few[i...], having skipped s of `many`.
   std::vector cost(few.size() + 1, std::vector<double>(slack + 1));
   for (std::size_t i = few.size(); i-- > 0;) {
@@ -46,12 +102,12 @@ struct Group {
   Records candidate;
 };
 
-// The nearest two are paired first.
+// The nearest two are paired first, and those without a neighbour in their order.
 void pair_in_any_order(const Group& group, std::vector<Pair>& pairs) {
   std::vector<std::tuple<double, std::size_t, std::size_t>> options;
-  options.reserve(group.reference.size() * group.candidate.size());
+  const Neighbours neighbours(group.candidate);
   for (std::size_t i = 0; i < group.reference.size(); ++i) {
-    for (std::size_t j = 0; j < group.candidate.size(); ++j) {
+    for (const std::size_t j : neighbours.of(*group.reference[i], i)) {
       options.emplace_back(unlikeness(*group.reference[i], *group.candidate[j]), i, j);
     }
   }
@@ -62,6 +118,9 @@ void pair_in_any_order(const Group& group, std::vector<Pair>& pairs) {
     pairs.push_back(
         {std::exchange(left.reference[i], nullptr), std::exchange(left.candidate[j], nullptr)});
   }
+  for (Records* side : {&left.reference, &left.candidate}) std::erase(*side, nullptr);
+  for (std::size_t i = 0; i < std::min(left.reference.size(), left.candidate.size()); ++i)
+    pairs.push_back({left.reference[i], left.candidate[i]});
 }
 
 bool is_in_order(const Group& group) {
