@@ -93,7 +93,7 @@ struct RunPlan {
   [[nodiscard]] bool is_as_written() const {
     return !tape_from && writes.empty() && !probe_losses && loss_factor == 1 && !jitter &&
            !capturing_steps && !without_dropout && !probe_input_grads && !anchoring && !following &&
-           !(inquiry && (inquiry->notes_mutations || !inquiry->protect.empty())) &&
+           (!inquiry || (!inquiry->notes_mutations && inquiry->protect.empty())) &&
            (!stage || role == Role::Reference);
   }
 };

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "checks/compare/comparison.h"
 #include "checks/compare/steps.h"
@@ -150,15 +151,14 @@ class Search {
     constexpr double kMargin = 10;
     if (outcome.bitwise || !outcome.whole() || error_of(outcome) <= kLeastError) return false;
     if (error_of(outcome) <= coarsest_eps(*noted_.find_step(outcome.step))) return false;
-    if (!noise_) {
-      noise_.emplace();
+    if (!std::exchange(knows_noise_, true)) {
       const TracePtr again = run({}, "candidate, again");
       for (const Outcome& other : compare(config_, again ? *again : noted_, noted_).outcomes) {
-        double& most = (*noise_)[{other.step, other.site()}];
+        double& most = noise_[{other.step, other.site()}];
         most = std::max(most, error_of(other));
       }
     }
-    return error_of(outcome) > kMargin * (*noise_)[{outcome.step, outcome.site()}];
+    return error_of(outcome) > kMargin * noise_[{outcome.step, outcome.site()}];
   }
 
   TracePtr run(Inquiry inquiry, std::string purpose) {
@@ -172,7 +172,8 @@ class Search {
   Runs& runs_;
   RunPlan plan_;
   const Trace& noted_;
-  std::optional<std::map<std::pair<int, Site>, double>> noise_;
+  bool knows_noise_ = false;
+  std::map<std::pair<int, Site>, double> noise_;
 };
 
 // A kernel with atomics recomputes other bits.
@@ -238,7 +239,8 @@ std::optional<RunPlan> plan_for_mutations(const Config& config, const Baseline& 
 void explain_by_mutations(const Config& config, Runs& runs, const Baseline& baseline,
                           const Root& root, Finding& finding) {
   const std::optional<RunPlan> plan = plan_for_mutations(config, baseline, root);
-  const TracePtr noted = plan ? runs.run(*plan) : nullptr;
+  if (!plan) return;
+  const TracePtr noted = runs.run(*plan);
   if (!noted || noted->facts.failure) return;
   for (Finding& cause : find_mutations(config, runs, *plan, *noted)) {
     // A buffer accounts for itself alone.

@@ -71,7 +71,9 @@ Trail follow(Spot spot) {
 }
 
 void name_origin(const Trail& trail, Finding& finding) {
-  const Spot& spot = trail.reader ? *trail.reader : *trail.maker;
+  const std::optional<Spot>& origin = trail.reader ? trail.reader : trail.maker;
+  if (!origin) return;
+  const Spot& spot = *origin;
   const Op& op = spot.op();
   const char* what = spot.fingerprint()->nans > 0 ? "a NaN" : "an infinity";
   finding.source = op.source;

@@ -74,7 +74,7 @@ Finding not_optimized(const Trace& run, const Names& stranded) {
                   .fix = "make the optimizer after the model has its final layers",
                   .evidence = {{"parameters", stranded}},
                   .stands_alone = true};
-  if (stranded.size() == 1) finding.message += "s";
+  if (stranded.size() == 1) finding.message += 's';
   if (line != run.answers.replacements.end()) {
     finding.source = line->second;
   } else if (update) {

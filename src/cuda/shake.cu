@@ -57,8 +57,8 @@ void launch_for(const View& view, const Launch& launch) {
       // clang-format off
     case DType::Float16: launch(__half(), layout, blocks); break;
     case DType::BFloat16: launch(__nv_bfloat16(), layout, blocks); break;
-    case DType::Float32: launch(float(), layout, blocks); break;
-    case DType::Float64: launch(double(), layout, blocks); break;
+    case DType::Float32: launch(0.0F, layout, blocks); break;
+    case DType::Float64: launch(0.0, layout, blocks); break;
     default: throw std::logic_error("a noise run moves no numbers of this type");
       // clang-format on
   }
