@@ -355,10 +355,10 @@ def test_a_fault_of_the_compilers_own_is_found(monkeypatch):
 
     op = torch.ops.aten.softplus_backward.default
     monkeypatch.setitem(decomposition.decompositions, op, lambda grad, x, *_: grad * x.tanh())
-    monkeypatch.setattr(torch._inductor.config, "force_disable_caches", True)
     decomposition.fast_random_decomps.cache_clear()
     try:
-        (finding, *_) = audit(around(nn.Softplus(), setup=compile_model)).findings
+        with torch.compiler.config.patch(force_disable_caches=True):
+            (finding, *_) = audit(around(nn.Softplus(), setup=compile_model)).findings
     finally:
         decomposition.fast_random_decomps.cache_clear()
     assert (finding.cause, finding.evidence["stage"]) == ("wrong_derivative", "inductor")
