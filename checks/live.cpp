@@ -24,6 +24,7 @@ class Live {
     } else {
       run_checks(audit_);
     }
+    reword_obstacles();
     for (Finding& finding : casebook.findings) {
       if (is_only_a_phase(finding) && !explain_by_addresses(finding)) explain_by_drifts(finding);
     }
@@ -46,6 +47,21 @@ class Live {
     }
     if (!*updates_) trace->facts.optimized.clear();
     return trace;
+  }
+
+  // An audit's advice speaks of a loop that starts anew.
+  void reword_obstacles() {
+    std::vector<Obstacle>& obstacles = audit_.casebook.obstacles;
+    for (Obstacle& obstacle : obstacles) {
+      if (obstacle.fix.find("run.") != std::string::npos)
+        obstacle.fix = "watch the model and the optimizer that the step trains";
+    }
+    if (const std::optional<Unrepeated>& unrepeated = audit_.baseline().unrepeated) {
+      history_.note_leak();
+      obstacles = {{concat("from the saved state, a second run of the reference gives another ",
+                           describe(unrepeated->site)),
+                    "move what cannot be put back, such as an iterator, out of the step"}};
+    }
   }
 
   // Eager changes such a tensor, and the live step changes whatever lies where it was.

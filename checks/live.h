@@ -24,6 +24,7 @@ struct History {
   std::function<bool()> draws_otherwise;  // Both steps drew from a generator, and not as often.
   std::function<std::vector<Drift>()> drifts;
   std::function<std::set<std::string>()> moved;  // The tensors with new addresses.
+  std::function<void()> note_leak;  // Told that the reference changes what is not put back.
 };
 
 // The runner's first candidate is the live step. No run has probes in its modules.

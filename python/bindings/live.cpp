@@ -30,18 +30,19 @@ void bind_live(py::module_& module) {
   });
   module.def("wants_values", [](const RunPlan& plan) { return !plan.keep.empty(); });
 
-  module.def("audit_live",
-             [](const Config& config, const py::function& run, const py::function& draws_otherwise,
-                const py::function& drifts, const py::function& moved) {
-               const auto runner = [&run](const RunPlan& plan) -> std::optional<Trace> {
-                 const py::object trace = run(py::cast(plan, py::return_value_policy::copy));
-                 return trace.is_none() ? std::nullopt : std::optional(taken(trace));
-               };
-               return audit_live(config, runner,
-                                 {[&] { return draws_otherwise().cast<bool>(); },
-                                  [&] { return drifts().cast<std::vector<Drift>>(); },
-                                  [&] { return moved().cast<std::set<std::string>>(); }});
-             });
+  module.def("audit_live", [](const Config& config, const py::function& run,
+                              const py::function& draws_otherwise, const py::function& drifts,
+                              const py::function& moved, const py::function& note_leak) {
+    const auto runner = [&run](const RunPlan& plan) -> std::optional<Trace> {
+      const py::object trace = run(py::cast(plan, py::return_value_policy::copy));
+      return trace.is_none() ? std::nullopt : std::optional(taken(trace));
+    };
+    return audit_live(
+        config, runner,
+        {[&] { return draws_otherwise().cast<bool>(); },
+         [&] { return drifts().cast<std::vector<Drift>>(); },
+         [&] { return moved().cast<std::set<std::string>>(); }, [&] { note_leak(); }});
+  });
 }
 
 }  // namespace gradaudit

@@ -420,6 +420,7 @@ def audit_live(
     draws_otherwise: Callable[[], bool],
     drifts: Callable[[], list[Drift]],
     moved: Callable[[], set[str]],
+    note_leak: Callable[[], None],
     /,
 ) -> Report: ...
 

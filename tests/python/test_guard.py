@@ -1,9 +1,13 @@
 """gradaudit.guard. On a CPU, a step that keeps what it first saw stands in for a graph."""
 
+import itertools
 import random
 import warnings
+from argparse import Namespace
+from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -202,6 +206,93 @@ def test_what_else_the_reference_changes_is_put_back():
     average.zero_(), own.manual_seed(1), random.seed(0)
     drive(step, parts)
     assert torch.equal(average, seen)
+
+
+@dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+def changes():
+    """Each counts its calls in another kind of state, and returns the count."""
+    slotted, options, rows = Slotted(), Namespace(count=0), [{"count": 0} for _ in range(30_000)]
+    tensors, array = torch.zeros(4, 1).unbind(), np.zeros((1000, 1000))
+    rebound, grown, hooked = torch.zeros(1), torch.zeros(0), torch.zeros(1, requires_grad=True)
+
+    class Counter:
+        count = 0
+
+        def add(self):
+            Counter.count += 1
+            return Counter.count
+
+    def set_on(thing):
+        thing.count = getattr(thing, "count", 0) + 1
+        return thing.count
+
+    def rebind():
+        rebound.data = rebound + 1
+        return rebound
+
+    def in_inference():
+        with torch.inference_mode():
+            return tensors[0].add_(1)
+
+    def hook():
+        hooked.register_hook(lambda grad: grad + 1)
+        return torch.autograd.grad(hooked * 0, hooked)[0]
+
+    return {
+        "slot": lambda: set_on(slotted),
+        "namespace": lambda: set_on(options),
+        "function": lambda: set_on(set_on),
+        "class": Counter().add,
+        "long list": lambda: rows[-1].update(count=rows[-1]["count"] + 1) or rows[-1]["count"],
+        "array": lambda: np.add(array, 1, out=array)[0, 0],
+        "through numpy": lambda: np.add(tensors[1].numpy(), 1, out=tensors[1].numpy())[0],
+        "data": rebind,
+        "resize": lambda: len(grown.resize_(len(grown) + 1)),
+        "inference": in_inference,
+        "hook": hook,
+    }
+
+
+@pytest.mark.parametrize("kind", changes())
+def test_each_kind_of_state_is_put_back(kind):
+    parts, change, counts = training(), changes()[kind], []
+
+    def step(x, y):
+        counts.append(int(change()))
+        return parts.eager(x, y)
+
+    drive(guarded(parts, step, step, every=2), parts, 5)
+    assert counts == [1, 2, 3, 4, 5]
+
+
+def test_a_graph_from_an_earlier_call_is_spared():
+    parts, pending = training(), []
+
+    def step(x, y):
+        pending.append(F.cross_entropy(parts.model(x), y))
+        if len(pending) == 2:
+            (pending.pop() + pending.pop()).backward()
+
+    with pytest.warns(gradaudit.GuardWarning, match="call 3 .* graph from before the call"):
+        drive(guarded(parts, step, step, every=3), parts, 4)
+    assert parts.model.fc1.weight.grad is not None
+
+
+def test_it_stops_checking_once_something_was_not_put_back():
+    parts, numbers = training(), itertools.count(1)
+
+    def step(x, y):
+        return parts.eager(x * next(numbers), y)
+
+    guard = guarded(parts, step, step, every=2)
+    with pytest.warns(gradaudit.GuardWarning) as said:
+        drive(guard, parts)
+    assert "may have altered the run; no more checks follow" in str(said[0].message)
+    assert [report.verdict for report in guard.reports] == ["inconclusive"]
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt, torch.OutOfMemoryError])

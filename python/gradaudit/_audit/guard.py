@@ -1,5 +1,6 @@
 """`gradaudit.guard`."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -113,11 +114,21 @@ class Guard(Generic[_Arguments, _Result]):
         if call.error is not None:
             raise call.error
         result = call.result if call.has_run else call.run()
-        if trouble:
+        if call.has_leaked:
+            self._give_up(number, trouble)
+        elif trouble:
             _warn(f"call {number} could not be checked, and ran as usual: {trouble}")
         if report is not None:
             self._deliver(report)
         return result
+
+    def _give_up(self, number: int, trouble: str | None) -> None:
+        """Among ranks, the others would wait for this one's checks."""
+        text = f"the check of call {number} left something changed, and may have altered the run"
+        if not internals.has_other_ranks():
+            self._due = self._next = sys.maxsize
+            text += "; no more checks follow"
+        _warn(f"{text}: {trouble}" if trouble else text)
 
     def _try_check(self, number: int, call: LiveCall) -> tuple[Report | None, str | None]:
         read_config(None, {"steps": {"from": number}}, self._config)
@@ -182,7 +193,12 @@ class Guard(Generic[_Arguments, _Result]):
         def run(plan: core.RunPlan) -> core.Trace | None:
             return answer(plan) if runner.can_answer(plan) else None
 
-        result = core.audit_live(self._config, run, runner.draws_otherwise, drifts, moved)
+        def note_leak() -> None:
+            call.has_leaked = True
+
+        result = core.audit_live(
+            self._config, run, runner.draws_otherwise, drifts, moved, note_leak
+        )
         names = name_of_function(call.fast), name_of_function(call.reference), torch.__version__
         result.set_subject(*map(source.encodable, names))
         return result

@@ -29,6 +29,7 @@ class LiveCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     has_run: bool = False
+    has_leaked: bool = False  # Whether the reference changed something that was not put back.
     result: Any = None
     error: BaseException | None = None
 
@@ -49,8 +50,6 @@ class LiveRunner:
         self._call = call
         self._on_host = on_host
         self._given = tree.tensors((call.args, call.kwargs, call.watch))
-        if any(tensor.grad_fn is not None for tensor in self._given):
-            raise ConfigError("a backward would use up the autograd graph of an argument")
         self._before = self._snapshot([])
         self._after: Snapshot | None = None  # What the live step has left, once it is needed.
         self._is_at_home = True  # Whether the state is the one that training goes on from.
@@ -87,7 +86,7 @@ class LiveRunner:
             with ExitStack() as stack:
                 stack.enter_context(internals.dispatch_keys_restored())
                 stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-                for context in (compiler.set_aside(), around(), journal):
+                for context in (compiler.set_aside(), _sparing_older_graphs(), around(), journal):
                     stack.enter_context(context)
                 if plan.jitter is not None:
                     stack.enter_context(run.updates.watching())
@@ -115,14 +114,18 @@ class LiveRunner:
 
     def go_to_start(self) -> None:
         if self._call.has_run and self._after is None:
-            self._after = self._snapshot(self._before.memory.tensors())
+            self._after = self._snapshot(self._before.memory.saved)
         if self._call.has_run or not self._is_at_home:
             self._is_at_home = False
             self._before.restore()
 
     def _go_home(self) -> Any:
         if not self._is_at_home:
-            (self._after or self._before).restore()
+            try:
+                (self._after or self._before).restore()
+            except Exception:
+                self._call.has_leaked = True
+                raise
             self._is_at_home = True
         return self._call.result
 
@@ -166,6 +169,17 @@ class LiveRunner:
 def address_of(tensor: torch.Tensor) -> int:
     local = internals.local_part(tensor)
     return local.data_ptr() if internals.has_values(local) else 0
+
+
+def _sparing_older_graphs() -> AbstractContextManager[None]:
+    first = internals.next_node_number()
+
+    def check(roots: list[torch.Tensor]) -> None:
+        nodes = () if internals.is_in_backward() else internals.nodes_behind(roots)
+        if any(internals.number_of(node) < first for node in nodes):
+            raise ConfigError("its backward would use up an autograd graph from before the call")
+
+    return internals.before_backwards(check)
 
 
 def _draws() -> list[bytes]:

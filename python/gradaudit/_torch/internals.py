@@ -102,6 +102,32 @@ def answering_if_capturing(answer: Callable[[bool], bool]) -> AbstractContextMan
     return patched(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", ask)
 
 
+def hooks_of(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    """Its own dicts of them, where it has any."""
+    both: Any = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [{} if hooks is None else hooks for hooks in both]
+
+
+def next_node_number() -> int:
+    """Each thread counts the autograd nodes that it makes."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def number_of(node: Any) -> int:
+    """A leaf's node has the highest there is."""
+    return int(node._sequence_nr())
+
+
+def nodes_behind(roots: list[torch.Tensor]) -> Iterator[Any]:
+    waiting: list[Any] = [root.grad_fn for root in roots]
+    visited: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in visited:
+            visited.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            yield node
+
+
 def backward_number() -> int:
     """Of the one that is running, or else -1."""
     return torch._C._current_graph_task_id()

@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils import checkpoint
 
-from gradaudit._torch.internals import kept_uncompiled
+from gradaudit._torch.internals import kept_uncompiled, next_node_number, number_of
 from gradaudit._torch.patching import patched
 
 # Told a tensor that is saved. It returns what will be told the tensor that the backward gets, and
@@ -34,7 +34,7 @@ def on_saves(on_save: OnSave) -> Iterator[None]:
     def pack(tensor: torch.Tensor) -> _Packed:
         # A node must not own its result. An input stays itself, since `.data` may be set later.
         node = tensor.grad_fn
-        is_result = node is not None and node._sequence_nr() + 1 >= _next_node()
+        is_result = node is not None and number_of(node) + 1 >= next_node_number()
         return _Packed(tensor.detach() if is_result else tensor, tensor._version, on_save(tensor))
 
     def unpack(packed: _Packed) -> torch.Tensor:
@@ -71,10 +71,6 @@ def on_saves(on_save: OnSave) -> Iterator[None]:
         saved_tensors_hooks(packing, unpacking),
     ):
         yield
-
-
-def _next_node() -> int:
-    return int(torch._C._autograd._get_sequence_nr())
 
 
 @contextmanager

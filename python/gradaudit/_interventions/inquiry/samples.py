@@ -162,14 +162,7 @@ class Samples(FunctionListener):
         """A function in C++ that is no op cannot be called again."""
         if not self._run.steps.is_compared or self._run.steps.current != self._run.first_step:
             return
-        waiting = [root.grad_fn for root in roots]
-        visited: set[Any] = {None}
-        while waiting:
-            if (node := waiting.pop()) in visited:
-                continue
-            visited.add(node)
-            assert node is not None
-            waiting += [following for following, _ in node.next_functions]
+        for node in internals.nodes_behind(roots):
             name = node.name()
             if (
                 name.startswith(_OF_CPP)

@@ -1,7 +1,8 @@
 """Tensors' values, each put back at the address that it had."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -10,55 +11,51 @@ from gradaudit._torch import internals, tree
 from gradaudit._torch.ops import Call, OpMode
 
 
-class _Saved(NamedTuple):
-    tensor: torch.Tensor
-    alias: torch.Tensor  # It keeps the memory and the form that the tensor had.
-    span: torch.Tensor  # Those bytes. A write to them changes no version that autograd knows.
-    values: torch.Tensor
-
-
 class Memory:
     def __init__(self, *, on_host: bool) -> None:
         self._on_host = on_host
-        self._saved: dict[tuple[Any, ...], _Saved] = {}
+        # Each tensor with an alias, which keeps the memory and the form that it had.
+        self._bound: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        # Bytes, with their copies. A write to those changes no version that autograd knows.
+        self._spans: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
+        self.saved: list[torch.Tensor] = []
 
-    def tensors(self) -> list[torch.Tensor]:
-        return [saved.tensor for saved in self._saved.values()]
+    def bind(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Notes only where each lies."""
+        with _plainly():
+            for tensor in tensors:
+                for part in _parts_of(tensor):
+                    if id(part) not in self._bound:
+                        self._bound[id(part)] = part, part.detach()
 
     def save(self, tensors: Iterable[torch.Tensor]) -> None:
-        with internals.unobserved():
-            for tensor in tensors:
-                self._save(tensor)
+        with _plainly():
+            parts = [part for tensor in tensors for part in _parts_of(tensor)]
+            self.bind(parts)
+            for part in parts:
+                if (
+                    internals.has_values(part)
+                    and part.numel()
+                    and _place_of(part) not in self._spans
+                ):
+                    span = _span_of(part)
+                    values = span.to("cpu" if self._on_host else span.device, copy=True)
+                    self._spans[_place_of(part)] = span, values
+                    self.saved.append(part)
 
     def forget_freed(self) -> None:
         """FSDP frees each layer's whole weights after their use."""
-        for key in [key for key, saved in self._saved.items() if not _is_there(saved)]:
-            del self._saved[key]
+        self._spans = {key: one for key, one in self._spans.items() if _is_there(one[0])}
 
     def restore(self) -> None:
         """Where two overlap, the one that was saved first counts."""
-        with internals.unobserved():
-            for saved in filter(_is_there, reversed(self._saved.values())):
-                if _place_of(saved.tensor) != _place_of(saved.alias):
-                    saved.tensor.data = saved.alias
-                saved.span.copy_(saved.values)
-
-    def _save(self, tensor: torch.Tensor) -> None:
-        if internals.is_distributed(tensor):
-            return self._save(internals.local_part(tensor))
-        if parts := internals.parts_of(tensor):
-            return self.save(part for _, part in parts)
-        if tensor.numel() == 0 or not internals.has_values(tensor):
-            return None
-        if (key := _place_of(tensor)) not in self._saved:
-            reach = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-            size = tensor.element_size()
-            span = tensor.new_empty(0, dtype=torch.uint8).set_(
-                tensor.untyped_storage(), int(tensor.storage_offset()) * size, [reach * size], [1]
-            )
-            values = span.to("cpu" if self._on_host else span.device, copy=True)
-            self._saved[key] = _Saved(tensor, tensor.detach(), span, values)
-        return None
+        with _plainly():
+            for tensor, alias in self._bound.values():
+                if _place_of(tensor) != _place_of(alias):
+                    tensor.data = alias
+            for span, values in reversed(self._spans.values()):
+                if _is_there(span):
+                    span.copy_(values)
 
 
 class Journal(OpMode):
@@ -95,5 +92,28 @@ def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return *where, tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _is_there(saved: _Saved) -> bool:
-    return saved.span.untyped_storage().nbytes() >= saved.span.storage_offset() + len(saved.span)
+@contextmanager
+def _plainly() -> Iterator[None]:
+    with internals.unobserved(), torch.inference_mode(mode=False), torch.no_grad():
+        yield
+
+
+def _parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The strided tensors that hold its values."""
+    local = internals.local_part(tensor)
+    if inner := internals.parts_of(local):
+        return [part for _, one in inner for part in _parts_of(one)]
+    is_strided = local.layout == torch.strided and not local.is_nested
+    return [local] if is_strided and not torch.nn.parameter.is_lazy(local) else []
+
+
+def _span_of(tensor: torch.Tensor) -> torch.Tensor:
+    reach = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    size = tensor.element_size()
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
+        tensor.untyped_storage(), int(tensor.storage_offset()) * size, [reach * size], [1]
+    )
+
+
+def _is_there(span: torch.Tensor) -> bool:
+    return span.untyped_storage().nbytes() >= span.storage_offset() + len(span)

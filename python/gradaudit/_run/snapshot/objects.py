@@ -1,5 +1,6 @@
 """The Python objects that a step can reach, and how each gets its contents back."""
 
+import argparse
 import dataclasses
 import operator
 import queue
@@ -11,19 +12,27 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from gradaudit._torch import source
+from gradaudit._torch import internals, source
 
 Undo = Callable[[], None]
 
-_LONGEST_ENTERED = 10_000  # A longer container holds data.
-_LARGEST_ARRAY = 1 << 20
+_LONGEST_ENTERED = 100_000  # A longer container holds data.
+_LARGEST_ARRAY = 64 << 20
 _ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device}
 _OF_THREADS = (threading.Thread, Executor, queue.Queue, type(threading.Lock()))
 _ABSENT = object()
@@ -55,6 +64,9 @@ class Objects:
         kind: Any = type(value)
         if issubclass(kind, torch.Tensor):
             self.tensors.append(value)
+            self._undos.append(
+                partial(_refill_hooks, value, list(map(dict, internals.hooks_of(value))))
+            )
             return list(vars(value).values())
         if issubclass(kind, (dict, list, set, deque, tuple)):
             return self._enter_container(value)
@@ -67,12 +79,18 @@ class Objects:
         if undo := _undo_of_leaf(value):
             self._undos.append(undo)
             return ()
+        if issubclass(kind, type):
+            return self._enter_class(value) if _is_users(value.__module__) else ()
+        if kind is ModuleType:
+            return [vars(value)] if _is_users(value.__name__) else ()
+        if issubclass(kind, torch.utils.data.DataLoader):
+            return value.generator, getattr(value.sampler, "generator", None)
         return self._enter_object(value) if _is_entered(kind) else ()
 
     def _enter_container(self, container: Any) -> Iterable[Any]:
         if isinstance(container, dict):
             self._undos.append(partial(_refill_dict, container, dict(dict.items(container))))
-            items = list(dict.values(container))
+            items = [item for key, item in dict.items(container) if not _is_special(key)]
         else:
             items = list(container)
             if not isinstance(container, tuple):
@@ -83,6 +101,7 @@ class Objects:
         yield vars(function).get("__wrapped__")
         if source.is_machinery_file(function.__code__.co_filename):
             return
+        yield vars(function)
         yield from function.__defaults__ or ()
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # It has no value yet.
@@ -94,15 +113,27 @@ class Objects:
             self._undos.append(partial(function.__globals__.update, used))
             yield from used.values()
 
+    def _enter_class(self, kind: type) -> Iterable[Any]:
+        own = _attributes_of(kind)
+        self._undos.append(partial(_refill_attributes, kind, own))
+        return [*kind.__bases__, *(getattr(one, "__func__", one) for one in own.values())]
+
     def _enter_object(self, thing: Any) -> Iterable[Any]:
+        own = getattr(thing, "__dict__", {})
         if isinstance(thing, torch.nn.Module):
             self.modules.append(thing)
         elif isinstance(thing, Optimizer):
             self.optimizers.append(thing)
-        elif any(issubclass(type(part), _OF_THREADS) for part in vars(thing).values()):
+        elif any(issubclass(type(part), _OF_THREADS) for part in own.values()):
             # Another thread's work on it must not be taken back.
-            return [part for part in vars(thing).values() if _has_state(type(part))]
-        return [vars(thing)]
+            return [part for part in own.values() if _has_state(type(part))]
+        kind: Any = type(thing)
+        held = [own, kind]
+        for slot in _slots_of(kind):
+            with suppress(AttributeError):  # It has no value yet.
+                held.append(slot.__get__(thing))
+                self._undos.append(partial(slot.__set__, thing, held[-1]))
+        return held
 
 
 def default_generators() -> list[Any]:
@@ -133,20 +164,40 @@ def _undo_of_leaf(value: Any) -> Undo | None:
     return None
 
 
+def _is_special(key: Any) -> bool:
+    """As a module's `__builtins__` is."""
+    return type(key) is str and key.startswith("__")
+
+
 def _has_state(kind: type) -> bool:
     return hasattr(kind, "state_dict") and not issubclass(kind, torch.utils.data.DataLoader)
 
 
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return source.is_users_file(file) if file else module == "__main__"
+
+
 @cache
 def _is_entered(kind: type) -> bool:
-    if not kind.__dictoffset__ or hasattr(kind, "__next__") or issubclass(kind, type):
+    if hasattr(kind, "__next__") or issubclass(kind, (torch.utils.data.Dataset, *_OF_THREADS)):
         return False
-    if issubclass(kind, (torch.utils.data.Dataset, torch.utils.data.DataLoader, *_OF_THREADS)):
-        return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_users = source.is_users_file(file) if file else kind.__module__ == "__main__"
-    is_plain = kind is SimpleNamespace or dataclasses.is_dataclass(kind)
-    return is_users or is_plain or _has_state(kind)
+    is_plain = issubclass(kind, (SimpleNamespace, argparse.Namespace))
+    return (
+        _is_users(kind.__module__) or is_plain or dataclasses.is_dataclass(kind) or _has_state(kind)
+    )
+
+
+@cache
+def _slots_of(kind: Any) -> list[MemberDescriptorType]:
+    members = (
+        one for base in kind.__mro__ if "__slots__" in vars(base) for one in vars(base).values()
+    )
+    return [one for one in members if type(one) is MemberDescriptorType]
+
+
+def _attributes_of(kind: type) -> dict[str, Any]:
+    return {key: one for key, one in vars(kind).items() if key == "__call__" or key[:2] != "__"}
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -171,3 +222,16 @@ def _refill(container: Any, old: list[Any]) -> None:
 
 def _refill_cell(cell: CellType, old: Any) -> None:
     cell.cell_contents = old
+
+
+def _refill_attributes(kind: type, old: dict[str, Any]) -> None:
+    for key in _attributes_of(kind).keys() - old.keys():
+        delattr(kind, key)
+    for key, value in old.items():
+        if vars(kind).get(key, _ABSENT) is not value:
+            setattr(kind, key, value)
+
+
+def _refill_hooks(tensor: torch.Tensor, old: list[dict[int, Any]]) -> None:
+    for hooks, before in zip(internals.hooks_of(tensor), old, strict=True):
+        _refill_dict(hooks, before)

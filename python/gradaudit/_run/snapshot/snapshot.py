@@ -10,10 +10,13 @@ from gradaudit._run.snapshot.objects import Objects, default_generators
 from gradaudit._torch import internals, tree
 from gradaudit._torch.settings import syncs_allowed, wait_for_gpus
 
+_SMALL = 1 << 16  # Elements.
+_MOST_SMALL = 2000
+
 
 class Snapshot:
     """What a kernel may write unseen is copied at once: weights that learn, their gradients,
-    buffers, optimizers' state, and `given`. Any other tensor waits for a `Journal`."""
+    buffers, optimizers' state, small tensors and `given`. Any other waits for a `Journal`."""
 
     def __init__(self, roots: Iterable[Any], given: list[torch.Tensor], *, on_host: bool) -> None:
         wait_for_gpus()
@@ -27,16 +30,18 @@ class Snapshot:
             at_once += [part for _, part in internals.own_buffers(module) if part is not None]
         for optimizer in objects.optimizers:
             at_once += tree.tensors(optimizer.state)
+        at_once += [t for t in leaves if t.numel() <= _SMALL][:_MOST_SMALL]
         self.memory = Memory(on_host=on_host)
+        self.memory.bind(objects.tensors)
         with syncs_allowed():
             self.memory.save(at_once)
         wait_for_gpus()
 
     def restore(self) -> None:
         wait_for_gpus()
-        self._objects.restore()
         with syncs_allowed():
             self.memory.restore()
+        self._objects.restore()
         for leaf, grad, requires_grad in self._grads:
             if leaf.requires_grad != requires_grad:
                 leaf.requires_grad = requires_grad
