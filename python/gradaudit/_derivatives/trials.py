@@ -40,6 +40,7 @@ class _Group:
 class Examination:
     def __init__(self, point: Point) -> None:
         self._point = point
+        self._result_count = sum(result.numel() for result in point.middle)
 
     def derivatives(self) -> list[core.Derivative]:
         indices = list(self._point.start)
@@ -54,7 +55,7 @@ class Examination:
 
     def _examine(self, sets: list[list[int]]) -> list[_Group]:
         groups = [_Group(indices) for indices in sets]
-        at_once = max(_MOST_HELD // sum(result.numel() for result in self._point.middle), 1)
+        at_once = max(_MOST_HELD // self._result_count, 1)
         for first in range(0, len(groups), at_once):
             self._try_at_random(groups[first : first + at_once])
         for group in groups:
@@ -169,18 +170,19 @@ class Examination:
             if direction == Direction.LAST_LINE:
                 incoming = self._point.at_end(incoming)
             incoming = self._point.laid_out(incoming)
+            if not any(given.any() for given in incoming):
+                continue
             ends = [self._point.gradients(incoming, line.point(time)) for time in (-1, 1)]
             trial = line.trial
             if direction == Direction.OUTWARD:
                 trial = partial(line.outward_trial, floor=self._point.floor)
-            if any(given.any() for given in incoming):
-                _add(group, direction, trial(incoming, self._point.gradients(incoming), ends))
+            _add(group, direction, trial(incoming, self._point.gradients(incoming), ends))
 
     def _is_staircase(self, group: _Group, direction: Direction, share: float) -> bool:
         """Then zero is the right gradient, though large steps see a slope."""
         usual, _ = self._line(group, direction, share)
-        if usual.has_stairs() or self._point.eps > 1e-4:
-            return usual.has_stairs()
+        if (has_stairs := usual.has_stairs()) or self._point.eps > 1e-4:
+            return has_stairs
         fine, _ = self._line(group, direction, 16 * self._least_share(group))
         return usual.stands_still_in(fine)
 
@@ -228,12 +230,11 @@ class Examination:
         )
 
     def _has_few_results(self) -> bool:
-        count = sum(result.numel() for result in self._point.middle)
-        return count <= _FEW < sum(tensor.numel() for tensor in self._point.start.values())
+        return self._result_count <= _FEW < sum(x.numel() for x in self._point.start.values())
 
     def _is_small(self, group: _Group) -> bool:
-        tensors = (*self._point.middle, *(self._point.start[index] for index in group.indices))
-        return sum(tensor.numel() for tensor in tensors) <= _SMALL
+        inputs = sum(self._point.start[index].numel() for index in group.indices)
+        return inputs + self._result_count <= _SMALL
 
     def _least_share(self, group: _Group) -> float:
         own = max(torch.finfo(self._point.start[index].dtype).eps for index in group.indices)
@@ -241,32 +242,28 @@ class Examination:
 
     def _line(self, group: _Group, direction: Direction, share: float) -> tuple[Line, Tensors]:
         """With the incoming gradient that suits it."""
+        point = self._point
+        broad, gradients = point.first
         steps = {}
         for index in group.indices:
-            stepper = self._point.steppers[index]
+            stepper = point.steppers[index]
             if direction == Direction.STEEPEST:
-                way = stepper.steepest(self._point.first[1][index]) * self._point.dice.around_one(
-                    stepper.size
-                )
+                way = stepper.steepest(gradients[index]) * point.dice.around_one(stepper.size)
             elif direction == Direction.OUTWARD:
-                way = stepper.start.sign() * self._point.dice.around_one(stepper.size)
+                way = stepper.start.sign() * point.dice.around_one(stepper.size)
             else:
-                way = self._point.dice.signed(stepper.size)
+                way = point.dice.signed(stepper.size)
             if direction == Direction.PART and group.part:
                 way *= group.part.mask
             steps[index] = stepper.along(way.clamp_(-2, 2), share)
-        line = Line(self._point.function, self._point.start, self._point.middle, steps, share)
-        is_one_number = sum(result.numel() for result in self._point.middle) == 1
-        if direction == Direction.OUTWARD or (
-            direction == Direction.RANDOM and is_one_number and self._has_few_results()
-        ):
-            return line, self._point.first[0]
-        if direction != Direction.STEEPEST:
-            is_empty = direction == Direction.PART and group.part and group.part.is_empty
-            return line, line.aim(against_zero=bool(is_empty))
-        return line, line.on_level(self._point.first[0]) if group.has_stairs else self._point.first[
-            0
-        ]
+        line = Line(point.function, point.start, point.middle, steps, share)
+        if direction == Direction.STEEPEST:
+            return line, line.on_level(broad) if group.has_stairs else broad
+        is_loss = self._result_count == 1 and self._has_few_results()
+        if direction == Direction.OUTWARD or (direction == Direction.RANDOM and is_loss):
+            return line, broad
+        is_empty = direction == Direction.PART and group.part and group.part.is_empty
+        return line, line.aim(against_zero=bool(is_empty))
 
     def _weigh(self, group: _Group, direction: Direction) -> core.Weighed:
         return core.weigh_trials(group.trials.get(direction, []), self._point.floor)

@@ -139,7 +139,7 @@ class LiveRunner:
         device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
         anchors = Store(Path(), is_of_one_process=True)  # It keeps none.
         run = OpenRun(self._config, core.without_probes(plan), device, "eager", Path(), anchors)
-        run.facts.rank = torch.distributed.get_rank() if internals.has_other_ranks() else 0
+        run.facts.rank = internals.own_rank()
         run.steps.skip_to_first()
         return run
 

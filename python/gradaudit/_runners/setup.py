@@ -18,7 +18,7 @@ from gradaudit._native.installation import rebuild_command
 from gradaudit._run.anchors import Store
 from gradaudit._runners.loading import load_loop
 from gradaudit._runners.scripts.script import Script
-from gradaudit._torch.internals import has_other_ranks
+from gradaudit._torch.internals import own_rank
 
 Loop = Callable[[Any], object] | Script
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -67,11 +67,10 @@ def prepare(
         raise ConfigError(f"{prefix}no loop to audit; name one, as in `train: train.py:train`")
     train = loops["train"]
     determinism: Determinism = "off" if config.deterministic == core.Determinism.OFF else "strict"
-    rank = torch.distributed.get_rank() if has_other_ranks() else 0
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradaudit-")))
     anchors = Store(scratch, is_of_one_process=all(map(callable, loops.values())))
     stack.callback(anchors.close)
-    setup = Setup(config, device, backend, determinism, rank, scratch, anchors)
+    setup = Setup(config, device, backend, determinism, own_rank(), scratch, anchors)
     return setup, Loops(train, loops.get("reference", train))
 
 

@@ -344,6 +344,10 @@ def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def own_rank() -> int:
+    return torch.distributed.get_rank() if has_other_ranks() else 0
+
+
 def is_distributed_type(kind: type) -> bool:
     """Whether it is DTensor, without importing that."""
     return hasattr(kind, "_local_tensor")

@@ -13,7 +13,6 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from functools import cache, partial
 from types import (
-    CellType,
     CodeType,
     FunctionType,
     MemberDescriptorType,
@@ -105,7 +104,7 @@ class Objects:
         yield from function.__defaults__ or ()
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # It has no value yet.
-                self._undos.append(partial(_refill_cell, cell, cell.cell_contents))
+                self._undos.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
                 yield cell.cell_contents
         if source.is_users_file(function.__code__.co_filename):
             names = _names_in(function.__code__) & function.__globals__.keys()
@@ -218,10 +217,6 @@ def _refill(container: Any, old: list[Any]) -> None:
     if len(container) != len(old) or not all(map(operator.is_, container, old)):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(old)
-
-
-def _refill_cell(cell: CellType, old: Any) -> None:
-    cell.cell_contents = old
 
 
 def _refill_attributes(kind: type, old: dict[str, Any]) -> None:
