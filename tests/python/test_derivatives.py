@@ -148,18 +148,29 @@ def test_a_backward_that_takes_every_incoming_gradient_for_one_fails():
     assert gradaudit.check_derivative(function, draw(8, 8)).verdict == "fail"
 
 
-def test_one_function_takes_at_most_30_calls():
+@pytest.mark.parametrize(("name", "backwards"), [("layer_norm", 1), ("attention", 0)])
+def test_a_large_function_of_three_inputs_takes_at_most_30_calls(name, backwards):
+    subject = kernel(name, "cpu", rows=2048, width=768)
     calls = []
 
-    def counted(x, weight):
+    def counted(*inputs):
         calls.append("forward")
-        result = F.rms_norm(x, (768,), weight)
-        result.register_hook(lambda _: calls.append("backward"))
+        result = subject.function(*inputs)
+        result.register_hook(lambda _: calls.extend(["backward"] * backwards))
         return result
 
-    x, weight = draw(2048, 768, dtype=torch.bfloat16), torch.ones(768, dtype=torch.bfloat16)
-    gradaudit.check_derivative(counted, x, weight.requires_grad_()).assert_ok()
+    gradaudit.check_derivative(counted, *subject.inputs).assert_ok()
     assert len(calls) <= 30
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "spoil", [lambda grad: grad * 1.02, lambda grad: grad + 0.3 * grad.roll(1)], ids=["2%", "mixed"]
+)
+def test_a_fault_shows_in_a_large_input_that_is_linear(spoil, dtype):
+    x = draw(256, 512, dtype=dtype).detach()
+    scale = with_backward(lambda weight: x * weight, lambda grad, _: spoil((grad * x).sum(0)))
+    assert gradaudit.check_derivative(scale, draw(512, dtype=dtype)).verdict == "fail"
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

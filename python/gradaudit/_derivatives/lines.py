@@ -1,9 +1,11 @@
 """How a function's results change along a straight line through its inputs."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch.linalg import vector_norm
 
 from gradaudit._derivatives.function import Function, Tensors
 from gradaudit._derivatives.steps import FARTHEST, widened
@@ -12,6 +14,7 @@ from gradaudit._native import core
 Steps = dict[int, torch.Tensor]
 
 _FOURTH_DIFFERENCE_VARIANCE = 70  # Of five values whose own is 1.
+_SECOND_DIFFERENCE_VARIANCE = 6
 _MEDIAN_SAMPLE = 1 << 14
 
 
@@ -31,15 +34,42 @@ class Line:
     def __init__(
         self, function: Function, start: Steps, middle: Tensors, steps: Steps, share: float
     ) -> None:
-        """`start` is where the inputs are, and `middle` the results there."""
+        """`start` is where the inputs are, and `middle` the results there. It has no responses
+        until it is drawn."""
         self.steps, self.share = steps, share
         self._function, self._start, self._middle = function, start, middle
         self._inner_eps = max(
             (torch.finfo(dtype).eps for dtype in function.autocast.values()), default=0
         )
-        around = [self._results_at(time) for time in (-2, -1, 1, 2)]
-        self._around = list(zip(middle, *around, strict=True))
-        self.responses = [self._response(*values) for values in self._around]
+        self._known = {0: middle}
+        self.responses: list[Response] = []
+
+    def draw_if_straight(self) -> bool:
+        """From its ends alone, if all that lies between them and the middle is rounding."""
+        changes = [_changes(*values) for values in self._along(0, -2, 2)]
+        for middle, (back, ahead) in zip(self._middle, changes, strict=True):
+            curve, rise, ulps = (
+                float(vector_norm(part, dtype=torch.float64))
+                for part in (ahead + back, ahead - back, _ulp_of(middle))
+            )
+            if not curve <= 0.75 * ulps + rise / 400 < math.inf:
+                return False
+        # A slope from the ends has an eighth of one value's variance.
+        scale = math.sqrt(_FOURTH_DIFFERENCE_VARIANCE / _SECOND_DIFFERENCE_VARIANCE / 8)
+        self.responses = []
+        for middle, (back, ahead) in zip(self._middle, changes, strict=True):
+            slope = (ahead - back) / 4
+            self.responses.append(self._response(middle, slope, slope, (ahead + back) * scale))
+        return True
+
+    def draw(self) -> None:
+        """From five points."""
+        self.responses = []
+        for middle, *around in self._along(0, -2, -1, 1, 2):
+            far_back, back, ahead, far_ahead = _changes(middle, *around)
+            near, far = (ahead - back) / 2, (far_ahead - far_back) / 4
+            wobble = (far_back + far_ahead).sub_(back + ahead, alpha=4)
+            self.responses.append(self._response(middle, near, far, wobble))
 
     def point(self, time: int) -> Steps:
         moved = {
@@ -54,9 +84,9 @@ class Line:
     def has_stairs(self) -> bool:
         """Whether much of the change is in numbers that stand still in one of the steps."""
         moving = stairs = 0.0
-        for middle, *around in self._around:
-            rises = widened(torch.stack([*around[:2], middle, *around[2:]])).diff(dim=0).abs()
-            moves = rises.amax(0).where(rises.amax(0) > 3 * _ulp_of(middle), 0).nan_to_num_(0, 0)
+        for values in self._along(-2, -1, 0, 1, 2):
+            rises = widened(torch.stack(values)).diff(dim=0).abs()
+            moves = rises.amax(0).where(rises.amax(0) > 3 * _ulp_of(values[2]), 0).nan_to_num_(0, 0)
             moving += float(moves.double().square().sum())
             stairs += float((moves * (rises.amin(0) == 0)).double().square().sum())
         return 3 * stairs > moving
@@ -102,9 +132,7 @@ class Line:
         A change of few ulps overstates the slope, but against a claim of zero any change counts.
         """
         aims = []
-        for middle, far, response in zip(
-            self._middle, self._results_at(FARTHEST), self.responses, strict=True
-        ):
+        for (middle, far), response in zip(self._along(0, FARTHEST), self.responses, strict=True):
             change = (widened(far) - middle).nan_to_num_(0, 0, 0)
             ulp, wobble = _ulp_of(middle), response.wobble.abs()
             usual = response.grain.clamp_max(_median(wobble))
@@ -192,17 +220,21 @@ class Line:
         claimed, variance, underflow = torch.stack(rows).sum(0).tolist()
         return claimed, variance, underflow
 
+    def _along(self, *times: int) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Each result at those steps."""
+        self._known |= {time: self._results_at(time) for time in times if time not in self._known}
+        return zip(*(self._known[time] for time in times), strict=True)
+
     def _results_at(self, time: int) -> Tensors:
         results = self._function.results(self.point(time))
         if [r.shape for r in results] == [middle.shape for middle in self._middle]:
             return results
         return [torch.full_like(middle, math.nan) for middle in self._middle]
 
-    def _response(self, middle: torch.Tensor, *around: torch.Tensor) -> Response:
-        # As changes from the middle, whose sums round far less.
-        far_back, back, ahead, far_ahead = (widened(result) - middle for result in around)
-        near, far = (ahead - back) / 2, (far_ahead - far_back) / 4
-        wobble = (far_back + far_ahead).sub_(back + ahead, alpha=4)
+    def _response(
+        self, middle: torch.Tensor, near: torch.Tensor, far: torch.Tensor, wobble: torch.Tensor
+    ) -> Response:
+        """`near` and `far` are the slopes over one step and over two."""
         is_finite = (wobble + near + far).isfinite()
         ulp = _ulp_of(middle)
         variance = (wobble.double().square() / _FOURTH_DIFFERENCE_VARIANCE).maximum(
@@ -225,6 +257,11 @@ def eps_of(result: torch.Tensor) -> float:
         if is_narrower and torch.equal(result.to(dtype).to(result.dtype), result):
             return float(torch.finfo(dtype).eps)
     return float(torch.finfo(result.dtype).eps)
+
+
+def _changes(middle: torch.Tensor, *around: torch.Tensor) -> Tensors:
+    """Their sums round far less than those of the results."""
+    return [widened(result) - middle for result in around]
 
 
 def _ulp_of(result: torch.Tensor) -> torch.Tensor:

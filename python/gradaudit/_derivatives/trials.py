@@ -10,6 +10,7 @@ from gradaudit._derivatives import parts
 from gradaudit._derivatives.function import Tensors
 from gradaudit._derivatives.lines import Line, Steps
 from gradaudit._derivatives.point import Point
+from gradaudit._derivatives.steps import widened
 from gradaudit._native import core
 
 Direction = core.Direction
@@ -35,6 +36,7 @@ class _Group:
     part: parts.Part | None = None  # The one that is being tried.
     strides_error: float = 0
     has_stairs: bool = False
+    is_straight: bool = False  # Whether the results seemed linear in it, as in a norm's weight.
 
 
 class Examination:
@@ -188,12 +190,14 @@ class Examination:
 
     def _best_line(self, group: _Group, direction: Direction) -> tuple[Line, Tensors]:
         """Rounding drowns a small step, and curvature a large one."""
-        make = partial(self._line, group, direction)
+        make = partial(self._line, group, direction, may_be_short=self._is_large(group))
         if direction in group.shares:
             return make(group.shares[direction])
         least = self._least_share(group)
         first = group.shares.get(Direction.RANDOM, min(max(self._point.eps**0.5 / 3, 2**-9), 2**-5))
         first = 2**-16 if self._point.eps < 1e-10 and not group.shares else first
+        if direction == Direction.STEEPEST and self._is_large(group):
+            first = self._steepest_share(group, first)
         factor = 2 if self._point.eps > 5e-3 else 4
         goal = self._goal(group, direction)
         best = make(first)
@@ -214,6 +218,18 @@ class Examination:
         group.shares[direction] = best[0].share
         return best
 
+    def _steepest_share(self, group: _Group, usual: float) -> float:
+        """A first guess, from how far the gradient says that the results will move."""
+        if group.is_straight:
+            return _LARGEST_SHARE
+        broad, gradients = self._point.first
+        steps = self._steps(group, Direction.STEEPEST, usual)
+        change = sum(float((gradients[index] * step).sum()) for index, step in steps.items())
+        pairs = zip(broad, self._point.middle, strict=True)
+        size = sum(float((widened(given) * result).abs().nansum()) for given, result in pairs)
+        is_far = change > 1.4 * usual * size and usual / 2 >= self._least_share(group)
+        return usual / 2 if is_far else usual
+
     def _goal(self, group: _Group, direction: Direction) -> float:
         """One sharp direction shows a wrong factor. The others need only show gross faults."""
         if direction == Direction.PART:
@@ -223,11 +239,8 @@ class Examination:
         if self._has_few_results():
             return max(self._point.floor, 0.005 if direction != Direction.RANDOM else 0.015)
         is_last_chance = self._weigh(group, Direction.RANDOM).limit > _SHARP
-        return (
-            max(self._point.floor, 0.005)
-            if direction == Direction.STEEPEST and is_last_chance
-            else 0.04
-        )
+        is_sharp = direction == Direction.STEEPEST and is_last_chance
+        return max(1.25 * self._point.floor, 0.005) if is_sharp else 0.04
 
     def _has_few_results(self) -> bool:
         return self._result_count <= _FEW < sum(x.numel() for x in self._point.start.values())
@@ -236,14 +249,33 @@ class Examination:
         inputs = sum(self._point.start[index].numel() for index in group.indices)
         return inputs + self._result_count <= _SMALL
 
+    def _is_large(self, group: _Group) -> bool:
+        """Then calls are worth saving, and sums over the results are steady."""
+        return not (self._is_small(group) or self._has_few_results())
+
     def _least_share(self, group: _Group) -> float:
         own = max(torch.finfo(self._point.start[index].dtype).eps for index in group.indices)
         return max(own, 2**-24)
 
-    def _line(self, group: _Group, direction: Direction, share: float) -> tuple[Line, Tensors]:
+    def _line(
+        self, group: _Group, direction: Direction, share: float, *, may_be_short: bool = False
+    ) -> tuple[Line, Tensors]:
         """With the incoming gradient that suits it."""
         point = self._point
-        broad, gradients = point.first
+        steps = self._steps(group, direction, share)
+        line = Line(point.function, point.start, point.middle, steps, share)
+        if may_be_short and line.draw_if_straight():
+            incoming = self._incoming(group, direction, line)
+            trial = line.trial(incoming)
+            if trial.noise <= point.floor / 8 * abs(trial.observed):
+                group.is_straight |= direction == Direction.RANDOM
+                return line, incoming
+        line.draw()
+        return line, self._incoming(group, direction, line)
+
+    def _steps(self, group: _Group, direction: Direction, share: float) -> Steps:
+        point = self._point
+        gradients = point.first[1]
         steps = {}
         for index in group.indices:
             stepper = point.steppers[index]
@@ -256,14 +288,17 @@ class Examination:
             if direction == Direction.PART and group.part:
                 way *= group.part.mask
             steps[index] = stepper.along(way.clamp_(-2, 2), share)
-        line = Line(point.function, point.start, point.middle, steps, share)
+        return steps
+
+    def _incoming(self, group: _Group, direction: Direction, line: Line) -> Tensors:
+        broad = self._point.first[0]
         if direction == Direction.STEEPEST:
-            return line, line.on_level(broad) if group.has_stairs else broad
+            return line.on_level(broad) if group.has_stairs else broad
         is_loss = self._result_count == 1 and self._has_few_results()
         if direction == Direction.OUTWARD or (direction == Direction.RANDOM and is_loss):
-            return line, broad
+            return broad
         is_empty = direction == Direction.PART and group.part and group.part.is_empty
-        return line, line.aim(against_zero=bool(is_empty))
+        return line.aim(against_zero=bool(is_empty))
 
     def _weigh(self, group: _Group, direction: Direction) -> core.Weighed:
         return core.weigh_trials(group.trials.get(direction, []), self._point.floor)
