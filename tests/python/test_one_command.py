@@ -124,3 +124,11 @@ def test_a_script_may_cope_with_the_wrapper_that_the_reference_lacks():
 def test_a_wrong_command_is_explained(words, error, capsys):
     assert main(["run", *words]) == 2
     assert error in capsys.readouterr().err
+
+
+@pytest.mark.cuda
+def test_a_script_may_choose_its_gpus(run):
+    start = "import os, torch\nos.environ['CUDA_VISIBLE_DEVICES'] = ''\n"
+    Path("tools/train.py").write_text(f"{start}assert not torch.cuda.is_available(){SCRIPT}")
+    report = run("--device", "cuda", "--reference", "--steps 9", "tools/train.py")
+    assert report["verdict"] == "pass"

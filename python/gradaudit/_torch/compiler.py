@@ -43,7 +43,8 @@ def load(*, with_inductor: bool = False) -> None:
 def settings_for_audit(*, probed: bool) -> Iterator[None]:
     import torch._dynamo
 
-    torch.compiler.reset()
+    if internals.has_run_dynamo():  # A reset imports Inductor, and starts CUDA's driver.
+        torch.compiler.reset()
     with ExitStack() as stack:
         stack.enter_context(_tracing_as_in_eager())
         if probed:
