@@ -47,7 +47,8 @@ def audit(name: str, size: str) -> dict[str, Any]:
     report = gradaudit.audit(train, backend="compile")
     end = time.perf_counter()
     runs = [round(later - earlier, 1) for earlier, later in pairwise([*starts, end])]
-    return {"seconds": end - start, "verdict": report.verdict, "runs": runs}
+    verdict = f"{report.verdict} at {report.sensitivity:.2g}"
+    return {"seconds": end - start, "verdict": verdict, "runs": runs}
 
 
 def in_new_process(name: str, size: str, release: str, cache: str) -> dict[str, Any]:

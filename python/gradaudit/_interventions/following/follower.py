@@ -124,7 +124,10 @@ class _Follower(OpMode, StepListener):
         made.eps = max(torch.finfo(t.dtype).eps for t in (tensor, anchor))
         if self._is_at_start:
             return measuring.are_equal(tensor, anchor)
-        if not (trail or shadows.is_rounded(tensor)) and measuring.are_equal(tensor, anchor):
+        # Most updates are eager's own, and what their rounding costs bears on no other limit.
+        is_update = site[1] == Kind.STATE and self._run.is_reference
+        may_be_copy = is_update or not (trail or shadows.is_rounded(tensor))
+        if may_be_copy and measuring.are_equal(tensor, anchor):
             made.is_copy = True
             return True
         before = None
