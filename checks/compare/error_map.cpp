@@ -84,9 +84,10 @@ class Tally {
     const std::int64_t column = first % std::ssize(columns_);
     double& tile = map_.tiles.error[row / map_.tiles.rows][column / map_.tiles.columns];
     double sum = 0;
+    std::int64_t differing = 0;
     for (std::size_t i = 0; i < left.size(); ++i) {
       if (same_value(left[i], right[i])) continue;
-      ++map_.differing;
+      ++differing;
       const double gap = std::fabs(right[i] - left[i]);
       const bool has_size = gap < INFINITY;
       const double square = has_size ? std::max((gap / unit_) * (gap / unit_), kTrace) : kTrace;
@@ -95,6 +96,7 @@ class Tally {
       if (!has_size) tile = INFINITY;
       if (!(gap <= least_kept_)) keep(has_size ? gap : INFINITY, first + i, left[i], right[i]);
     }
+    map_.differing += differing;
     rows_[row] += sum;
     tile += sum;
   }
