@@ -34,7 +34,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = "large" if torch.cuda.is_available() else "small"
     parser.add_argument("--size", choices=SIZES, default=default)
-    size = parser.parse_args().size
+    parser.add_argument("--no-compile", action="store_true", help="leave those rows out")
+    given = parser.parse_args()
+    size = given.size
     against = ["--reference", size]
     rows = {
         "passing bit for bit": (against, ["--log"], 0),
@@ -47,6 +49,8 @@ def main() -> None:
     with TemporaryDirectory() as plain_cache, TemporaryDirectory() as audit_cache:
         seconds([SCRIPT, size], plain_cache)  # The first import reads torch from the disk.
         for name, (options, flags, status) in rows.items():
+            if given.no_compile and "--compile" in flags:
+                continue
             plain = seconds([SCRIPT, size, *flags], plain_cache)
             audited = seconds([*AUDIT, *options, SCRIPT, size, *flags], audit_cache, status)
             print(

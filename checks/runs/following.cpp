@@ -64,6 +64,7 @@ class Follower {
   // For a fault that is likely to stand: all runs that it then takes.
   void expect_all() const {
     const int step = anchoring_.last_step;
+    expect();
     if (has_own_rounding()) runs_.expect(plan_of(Yardstick::Own, step, 0));
     for (const int dither : {1, 2}) runs_.expect(plan_of(Yardstick::Dithered, step, dither));
   }
@@ -231,6 +232,11 @@ bool expect_first_look(const Config& config, Runs& runs, const Baseline& baselin
   const auto plans = plans_of_first_look(config, baseline);
   if (!plans) return false;
   for (const RunPlan& plan : *plans) runs.expect(plan);
+  // Their plans are guessed from the runs so far, so that they can load the script meanwhile.
+  Baseline guess = baseline;
+  guess.has_input_grads = true;
+  if (const std::optional<Anchoring>& anchoring = plans->back().anchoring)
+    Follower(config, runs, guess, guess.probed, *anchoring).expect_all();
   return true;
 }
 

@@ -59,6 +59,19 @@ def test_a_fault_is_judged_as_without_company(audit):
     assert report.findings[0].evidence["factor"] == pytest.approx(2)
 
 
+def test_runs_that_follow_anchors_begin_before_those_exist(audit, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRADAUDIT_JOBS", "12")
+    # After the first three, no run has a step until the eleven that judge a fault have begun.
+    start = f"""{AWAIT_ALL}
+deadline = time.monotonic() + 60
+while 2 < company() < 13 and time.monotonic() < deadline: time.sleep(0.01)
+if 2 < company() < 13: say("gave up")"""
+    report, _ = audit(start, "double")
+    assert "gave up" not in (tmp_path / "cache/log").read_text()
+    assert where(report) == (0, "model", "grad")
+    assert report.findings[0].evidence["pattern"] == "scale"
+
+
 def test_another_sum_of_equal_terms_needs_no_measure_of_rounding(audit):
     report, runs = audit("", "keep")
     assert report.findings[0].cause == "grad_not_zeroed"

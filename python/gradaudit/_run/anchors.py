@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,7 @@ MOST_BYTES = 7 << 30
 
 START = -1  # In place of a step: the state before the first compared one.
 
+_SECONDS_BETWEEN_LOOKS = 0.02
 _ALIGNMENT = 64
 _STAGING_BYTES = 32 << 20
 # Of a GPU. The run that follows anchors needs about twice the candidate's memory.
@@ -39,6 +41,11 @@ class Store:
         self._folder = folder
         self._may_hold = is_of_one_process
         self._held: dict[Path, Anchors] = {}
+        self._sign: Path | None = None
+
+    def wait_while(self, sign: Path) -> None:
+        """No anchor is read while that file exists, as another process may be writing them."""
+        self._sign = sign
 
     def begin(self, name: str) -> None:
         """Only a side's latest set is kept, which bounds them."""
@@ -58,6 +65,8 @@ class Store:
 
     def get(self, name: str, step: int) -> Anchors:
         """Empty if that step has none. A tensor is read from its file when it is used."""
+        while self._sign and self._sign.exists():
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
         path = self._folder / name / str(step)
         if not path.with_suffix(".json").exists():
             return self._held.get(path, {})

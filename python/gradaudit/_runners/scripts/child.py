@@ -70,7 +70,8 @@ def _fork_kept(channel: socket.socket, job: "Job") -> None:
         return
 
     def end_when_told() -> None:
-        channel.recv(1)
+        with suppress(ConnectionError):
+            channel.recv(1)
         os.kill(child, signal.SIGKILL)
 
     threading.Thread(target=end_when_told, daemon=True).start()
@@ -115,7 +116,7 @@ def _run(job: "Job", folder: Path) -> None:
     from gradaudit._errors import ConfigError
     from gradaudit._native import core
     from gradaudit._runners.scripts import memory
-    from gradaudit._runners.scripts.job import OUTPUT, RESULT, Result
+    from gradaudit._runners.scripts.job import OUTPUT, RESULT, WAIT, Result
     from gradaudit._runners.scripts.runner import ScriptRunner
     from gradaudit._runners.scripts.trackers import keep_trackers_local
     from gradaudit._torch.source import user_traceback
@@ -131,6 +132,7 @@ def _run(job: "Job", folder: Path) -> None:
         memory.be_killed_first()
     if job.shield:
         job.shield.enter()
+    job.setup.anchors.wait_while(folder / WAIT)
     has_stopped = True
     try:
         writer = None if job.store_in is None else core.RunWriter(job.store_in)

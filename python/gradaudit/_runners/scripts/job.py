@@ -8,6 +8,7 @@ from gradaudit._runners.scripts.shield import Shield
 from gradaudit._runners.setup import Setup
 
 JOB, RESULT, OUTPUT = "job", "result", "output"
+WAIT = "wait"  # While it exists, the anchors that the run is to follow may not be whole.
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.scripts.server import Servers, terminating_as_on_ctrl_c
 from gradaudit._runners.setup import Setup
 
-_MOST_JOBS = 8
-_CORES_FOR_A_JOB = 2
+_MOST_JOBS = 12
+_JOBS_FOR_A_CORE = 0.75
 _SECONDS_BETWEEN_LOOKS = 0.02
 
 
@@ -22,6 +22,11 @@ class _Announced:
     script: Script
     plan: core.RunPlan
     process: ScriptProcess | None = None
+
+    @property
+    def is_keeping_anchors(self) -> bool:
+        """Or has yet to begin with that."""
+        return self.plan.anchoring is not None and not (self.process and self.process.has_result())
 
 
 class Overlap:
@@ -53,7 +58,7 @@ class Overlap:
             self._drop_users_of_anchors(plan)
         if self._jobs > 1 and (self._announced or self._has_overlapped):
             process = (known and known.process) or self._begin(script, plan, is_ahead=False)
-            if trace := self._await(process):
+            if trace := self._await(_Announced(script, plan, process)):
                 return trace
             self._jobs = 1
             self.close()
@@ -65,11 +70,14 @@ class Overlap:
         while self._taken:
             self._taken.pop().close()
 
-    def _await(self, process: ScriptProcess) -> core.Trace | None:
+    def _await(self, run: _Announced) -> core.Trace | None:
+        process = run.process
+        assert process is not None
         self._taken.append(process)
+        process.let_follow()
         with terminating_as_on_ctrl_c():
             while True:
-                self._fill_jobs()
+                self._fill_jobs(run)
                 if process.has_result() or process.has_ended(within=_SECONDS_BETWEEN_LOOKS):
                     break
                 if memory.free_on_host() < self._least_free:
@@ -81,15 +89,24 @@ class Overlap:
                     return trace
         return None
 
-    def _fill_jobs(self) -> None:
+    def _fill_jobs(self, awaited: _Announced) -> None:
         for process in [process for process in self._taken[:-1] if process.has_ended()]:
             self._taken.remove(process)
             process.close()
         runs = self._announced.values()
         busy = 1 + sum(not run.process.has_ended() for run in runs if run.process)
-        for run in [run for run in runs if not run.process][: max(self._jobs - busy, 0)]:
+        unready = {_side_of(run.plan) for run in (awaited, *runs) if run.is_keeping_anchors}
+
+        def must_wait(run: _Announced) -> bool:
+            return run.plan.following is not None and _side_of(run.plan) in unready
+
+        queue = sorted((run for run in runs if not run.process), key=must_wait)
+        for run in queue[: max(self._jobs - busy, 0)]:
             run.process = self._begin(run.script, run.plan, is_ahead=True)
             self._has_overlapped = True
+        for run in runs:
+            if run.process and not must_wait(run):
+                run.process.let_follow()
 
     def _begin(self, script: Script, plan: core.RunPlan, *, is_ahead: bool) -> ScriptProcess:
         return ScriptProcess(self._setup, script, plan, self._servers, is_ahead=is_ahead)
@@ -121,4 +138,4 @@ def _jobs_for(setup: Setup) -> int:
     if given:
         return int(given)
     cores = len(os.sched_getaffinity(0)) if setup.device.type == "cuda" else 1
-    return min(cores // _CORES_FOR_A_JOB, _MOST_JOBS)
+    return min(int(cores * _JOBS_FOR_A_CORE), _MOST_JOBS)

@@ -14,7 +14,7 @@ from gradaudit._errors import ConfigError, RemoteError
 from gradaudit._native import core
 from gradaudit._runners.ranks.exchange import Exchange
 from gradaudit._runners.scripts import shield
-from gradaudit._runners.scripts.job import JOB, OUTPUT, RESULT, Job, Result
+from gradaudit._runners.scripts.job import JOB, OUTPUT, RESULT, WAIT, Job, Result
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.scripts.server import Servers, terminating_as_on_ctrl_c
 from gradaudit._runners.setup import Setup
@@ -49,9 +49,18 @@ class ScriptProcess:
         packed, ports = core.pack_plan(plan), _new_port(exchange)
         job = Job(setup, script, packed, store_in, ports, is_shown, guard, is_ahead)
         (folder / JOB).write_bytes(pickle.dumps(job))
+        self._is_waiting = is_ahead and plan.following is not None
+        if self._is_waiting:
+            (folder / WAIT).touch()
         self._server = servers.start(script.folder, hides_gpus=setup.config.device.text == "cpu")
         self._channel = self._server.begin(folder)
         self.needs_all_memory = False
+
+    def let_follow(self) -> None:
+        """A run that is begun ahead waits for this before it reads anchors."""
+        if self._is_waiting:
+            (self._folder / WAIT).unlink()
+            self._is_waiting = False
 
     def has_ended(self, within: float = 0) -> bool:
         poll = select.poll()
