@@ -43,7 +43,7 @@ class Mutations(FunctionListener, StepListener):
         self._witness = core.Witness(wait_for_gpus) if inquiry.notes_mutations else None
         self._used: list[_Label] = []  # Since the witness was last asked.
         self._search = WriterSearch(run.answers) if inquiry.seeks_writer else None
-        self._counts: Counter[tuple[Mutated, str]] = Counter()
+        self._counts: Counter[str] = Counter()
         self._saver: tuple[Custom, int] | None = None  # With how many tensors it has yet to save.
         # For each context: the tensors that its running half was given, the attributes that it
         # keeps, and the module that called it.
@@ -57,7 +57,7 @@ class Mutations(FunctionListener, StepListener):
     def watching(self) -> Iterator["Mutations"]:
         self._run.step_listeners.append(self)
         with ExitStack() as stack:
-            if self._witness or any(key.startswith(Mutated.SAVED.name) for key in self._protected):
+            if self._witness or any(key.startswith(f"{Mutated.SAVED.value} ") for key in self._protected):
                 stack.enter_context(saving.on_saves(self._on_save))
             stack.enter_context(saving.on_checkpoints(self._checkpoint_begins))
             if self._search:
@@ -120,8 +120,9 @@ class Mutations(FunctionListener, StepListener):
         """Nothing where tensors are not followed."""
         if not self._run.steps.is_compared or self._run.graphs.capturing:
             return None
-        self._counts[what, site] += 1
-        return _Label(what, f"{what.name} {site} {self._counts[what, site]}", site, custom, line)
+        place = f"{what.value} {site}"
+        self._counts[place] += 1
+        return _Label(what, f"{place} {self._counts[place]}", site, custom, line)
 
     def _follow(
         self,

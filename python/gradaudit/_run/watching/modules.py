@@ -36,12 +36,13 @@ def wrap_forward(module: torch.nn.Module, name: str, sites: Sites) -> Callable[[
         return lambda: None
 
     notes_calls = sites.layers is not None
+    has_probes = sites.probes_modules
     # Writing to a view would take its probe away.
     branches = sites.has_input_grads and not getattr(module, "inplace", False)
 
     # A bound method keeps the signature. If it is bound to a copy, it does nothing for that.
     def forward(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        probing = self is module and sites.probing
+        probing = has_probes and self is module and sites.probing
         if probing and len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):
             sites.observe(args[0], name, Kind.INPUT)  # The usual call is kept short, for Dynamo.
             args = (sites.branch(args[0], name),) if branches else args

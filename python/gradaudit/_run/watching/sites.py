@@ -88,6 +88,8 @@ class Sites:
         self.has_input_grads = plan.probe_input_grads
         # Then it knows which module is running, and compiled code has no probes.
         self.follows_calls = plan.inquiry is not None
+        # A run with protective copies is judged by its parameters' gradients and its state.
+        self.probes_modules = not (plan.inquiry and plan.inquiry.protect)
         self._calls = threading.local()
         _current.append(self)
 
