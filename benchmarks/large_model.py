@@ -5,11 +5,12 @@ It is a compiled Llama of 1B parameters in bf16, at 8,192 tokens a step. That ne
 
 import argparse
 import resource
-import shutil
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch.nn import functional as F
@@ -39,8 +40,11 @@ def train(run: gradaudit.Run, size: Size, counts: list[int]) -> None:
 
 
 def sample_disk(used: list[int]) -> None:
+    """Of the audit's own folder."""
     while True:
-        used.append(shutil.disk_usage(tempfile.gettempdir()).used)
+        with suppress(FileNotFoundError):
+            files = Path(tempfile.gettempdir()).glob("gradaudit-*/**/*")
+            used.append(sum(file.stat().st_size for file in files))
         time.sleep(0.1)
 
 
@@ -54,7 +58,7 @@ def main() -> None:
     start = time.perf_counter()
     print(gradaudit.audit(partial(train, size=size, counts=counts), backend="compile"))
     print(f"{counts[0]:,} parameters, {len(counts)} runs, {time.perf_counter() - start:.0f} s")
-    print(f"disk: {(max(used) - used[0]) / GB:.2f} GB")
+    print(f"disk: {max(used) / GB:.2f} GB")
     print(f"host: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GB:.2f} GB")
     if torch.cuda.is_available():
         print(f"GPU: {torch.cuda.max_memory_reserved() / GB:.2f} GB")
