@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradaudit._audit.audit import audit
     from gradaudit._audit.derivative import check_derivative
-    from gradaudit._audit.guard import guard
     from gradaudit._audit.trace import load_trace
     from gradaudit._errors import ConfigError, GuardWarning, TraceError
+    from gradaudit._guard.guard import guard
     from gradaudit._probes.aten import aten_graphs
     from gradaudit._probes.inspection import inspect_graph
     from gradaudit._probes.probe import Observation, Probe
@@ -45,7 +45,7 @@ _HOMES = {
     "aten_graphs": "_probes.aten",
     "audit": "_audit.audit",
     "check_derivative": "_audit.derivative",
-    "guard": "_audit.guard",
+    "guard": "_guard.guard",
     "inspect_graph": "_probes.inspection",
     "load_trace": "_audit.trace",
 }

@@ -228,7 +228,7 @@ class Mutated:
     RECOMPUTED: ClassVar[Mutated]
     RESULT: ClassVar[Mutated]
     BUFFER: ClassVar[Mutated]
-    name: str
+    value: int
 
 LEAST_KEPT_SHARE: float
 

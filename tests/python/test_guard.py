@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn import functional as F
 
@@ -412,3 +413,15 @@ def test_a_tolerance_for_each_element(rtol, verdict):
 def test_a_wrong_use_is_refused_at_once(wrong, words):
     with pytest.raises(gradaudit.ConfigError, match=words):
         gradaudit.guard(print, **{"reference": print, "watch": mlp(), **wrong})
+
+
+def test_every_check_goes_to_tensorboard(tmp_path):
+    parts = training()
+    step = gradaudit.guard(
+        parts.eager, reference=parts.eager, watch=parts.model, every=2, tensorboard=tmp_path
+    )
+    for batch in itertools.islice(batches("cpu", 5), 5):
+        step(*batch)
+    events = EventAccumulator(str(tmp_path)).Reload()
+    assert [(one.step, one.value) for one in events.Scalars("sites/differing")] == [(2, 0), (4, 0)]
+    assert [one.step for one in events.Tensors("report/text_summary")] == [2, 4]

@@ -21,7 +21,8 @@ def writer_type() -> Any:
 def write_events(content: Content, folder: Path) -> None:
     with writer_type()(str(folder), max_queue=1024) as writer:
         # Indented, so that Markdown shows it as it is.
-        writer.add_text("report", "\n".join(f"    {line}" for line in content.text.splitlines()))
+        text = "\n".join(f"    {line}" for line in content.text.splitlines())
+        writer.add_text("report", text, next((s for s in content.grid[1] if s is not None), 0))
         for tag, value, step in _scalars(content):
             writer.add_scalar(tag, value, step)
 

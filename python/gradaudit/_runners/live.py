@@ -3,7 +3,7 @@ own step once, with no patch in force."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from gradaudit._native import core
 from gradaudit._run.anchors import Store
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.snapshot.memory import Journal
-from gradaudit._run.snapshot.objects import default_generators, state_of
+from gradaudit._run.snapshot.objects import Reach, default_generators, state_of
 from gradaudit._run.snapshot.snapshot import Snapshot
 from gradaudit._runners.failures import describe_failure
 from gradaudit._torch import compiler, internals, tree
@@ -28,6 +28,7 @@ class LiveCall:
     watch: list[tuple[str, Any]]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    reach: Reach = field(default_factory=Reach)
     has_run: bool = False
     has_leaked: bool = False  # Whether the reference changed something that was not put back.
     result: Any = None
@@ -133,7 +134,7 @@ class LiveRunner:
         call = self._call
         roots = [call.watch, call.reference, call.args, call.kwargs]
         given = [*self._given, *more, *tree.tensors(call.result)]
-        return Snapshot(roots, given, on_host=self._on_host)
+        return Snapshot(roots, call.reach, given, on_host=self._on_host)
 
     def _open(self, plan: core.RunPlan) -> OpenRun:
         device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")

@@ -57,7 +57,9 @@ class Mutations(FunctionListener, StepListener):
     def watching(self) -> Iterator["Mutations"]:
         self._run.step_listeners.append(self)
         with ExitStack() as stack:
-            if self._witness or any(key.startswith(f"{Mutated.SAVED.value} ") for key in self._protected):
+            if self._witness or any(
+                key.startswith(f"{Mutated.SAVED.value} ") for key in self._protected
+            ):
                 stack.enter_context(saving.on_saves(self._on_save))
             stack.enter_context(saving.on_checkpoints(self._checkpoint_begins))
             if self._search:

@@ -20,7 +20,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,18 +37,25 @@ _OF_THREADS = (threading.Thread, Executor, queue.Queue, type(threading.Lock()))
 _ABSENT = object()
 
 
+class Reach(NamedTuple):
+    """What is known of a step, beyond what its function leads to."""
+
+    changes: tuple[Any, ...] = ()
+    leaves_alone: tuple[Any, ...] = ()
+
+
 class Objects:
     """It enters modules, optimizers, whatever else has a `state_dict`, plain containers, and the
     user's own functions and classes. Iterators and other libraries' objects may be tied to a file
     or a process that has moved on, so they are left alone."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], reach: Reach) -> None:
         self.tensors: list[torch.Tensor] = []
         self.modules: list[torch.nn.Module] = []
         self.optimizers: list[Optimizer] = []
         self._undos: list[Undo] = []
-        seen: dict[int, Any] = {}
-        waiting = deque(roots)
+        seen = {id(thing): thing for thing in reach.leaves_alone}
+        waiting = deque([*roots, *reach.changes])
         while waiting:
             if type(value := waiting.popleft()) not in _ATOMS and id(value) not in seen:
                 seen[id(value)] = value

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gradaudit._run.snapshot.memory import Memory
-from gradaudit._run.snapshot.objects import Objects, default_generators
+from gradaudit._run.snapshot.objects import Objects, Reach, default_generators
 from gradaudit._torch import internals, tree
 from gradaudit._torch.settings import syncs_allowed, wait_for_gpus
 
@@ -18,9 +18,11 @@ class Snapshot:
     """What a kernel may write unseen is copied at once: weights that learn, their gradients,
     buffers, optimizers' state, small tensors and `given`. Any other waits for a `Journal`."""
 
-    def __init__(self, roots: Iterable[Any], given: list[torch.Tensor], *, on_host: bool) -> None:
+    def __init__(
+        self, roots: Iterable[Any], reach: Reach, given: list[torch.Tensor], *, on_host: bool
+    ) -> None:
         wait_for_gpus()
-        self._objects = objects = Objects([*roots, *default_generators()])
+        self._objects = objects = Objects([*roots, *default_generators()], reach)
         leaves = [t for t in objects.tensors if t.is_leaf and not torch.nn.parameter.is_lazy(t)]
         self._grads = [(leaf, leaf.grad, leaf.requires_grad) for leaf in leaves]
         at_once = [*given, *(leaf for leaf in leaves if leaf.requires_grad)]

@@ -1,19 +1,20 @@
 """`gradaudit.guard`."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Generic, Literal, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from gradaudit._audit.history import History
 from gradaudit._audit.subject import name_of_function
-from gradaudit._errors import ConfigError, GuardWarning, RemoteError
+from gradaudit._errors import ConfigError, RemoteError
+from gradaudit._guard.history import History
+from gradaudit._guard.policy import Folder, OnFailure, Policy, warn
 from gradaudit._native import core
 from gradaudit._report.report import Report
+from gradaudit._run.snapshot.objects import Reach
 from gradaudit._runners.live import LiveCall, LiveRunner
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks
 from gradaudit._runners.ranks.lockstep import audit_together
@@ -23,11 +24,7 @@ from gradaudit._torch import internals, source
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-OnFailure = Literal["warn", "raise"] | Callable[[Report], object]
-
-_SETTINGS = ("tolerance", "probes", "allow", "detect", "config")
 _EARLY_CALLS = 8  # A graph is captured before them, or in one.
-_REPORTS_KEPT = 16
 _SHORT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
 
 
@@ -38,6 +35,7 @@ def guard(
     watch: Any,
     every: int = 1000,
     on_failure: OnFailure = "warn",
+    tensorboard: Folder | None = None,
     **settings: Any,
 ) -> "Guard[_Arguments, _Result]":
     """Returns `fast_step`, with a second opinion from `reference` at each multiple of `every`.
@@ -48,6 +46,7 @@ def guard(
         watch: what `Run.watch` takes, in a list, or in a dict that gives prefixes.
         every: how many calls lie between checks.
         on_failure: "warn", "raise", or a function of the `Report`.
+        tensorboard: a folder for the events of every check.
         settings: `tolerance`, `probes`, `allow`, `detect` and `config`.
 
     Raises:
@@ -56,13 +55,8 @@ def guard(
     for name, step in (("fast_step", fast_step), ("reference", reference)):
         if not callable(step):
             raise ConfigError(f"guard needs a function as {name}; got {type(step).__name__}")
-    if type(every) is not int or every < 1:
-        raise ConfigError(f"every must be a whole number from 1; got {every!r}")
-    if on_failure not in ("warn", "raise") and not callable(on_failure):
-        raise ConfigError(f'on_failure must be "warn", "raise" or a function; got {on_failure!r}')
-    if unknown := [key for key in settings if key not in _SETTINGS]:
-        raise ConfigError(f"guard has no setting {unknown[0]!r}; it takes {', '.join(_SETTINGS)}")
-    return Guard(fast_step, reference, _named(watch), every, on_failure, _config_of(settings))
+    policy = Policy(every, on_failure, tensorboard, settings)
+    return Guard(fast_step, reference, _named(watch), policy)
 
 
 class Guard(Generic[_Arguments, _Result]):
@@ -73,22 +67,19 @@ class Guard(Generic[_Arguments, _Result]):
         fast: Callable[_Arguments, _Result],
         reference: Callable[..., object],
         watch: list[tuple[str, Any]],
-        every: int,
-        on_failure: OnFailure,
-        config: core.Config,
+        policy: Policy,
     ) -> None:
-        self.reports: list[Report] = []
+        self.reports = policy.reports
         self._fast = fast
         self._call_with = partial(LiveCall, fast, reference, watch)
-        self._every = every
-        self._on_failure = on_failure
-        self._config = config
+        self._policy = policy
+        self._config = policy.new_config()
         self._history = History()
         self._calls = 0
-        self._due = every  # The next call to check,
+        self._due = policy.every  # The next call to check,
         self._next = 0  # and the next that is more than passed on.
         self._on_host = False
-        self._said: set[str] = set()
+        self.has_given_up = False
 
     def __call__(self, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         number = self._calls
@@ -102,10 +93,15 @@ class Guard(Generic[_Arguments, _Result]):
         """Checks the next call too."""
         self._due = self._next = self._calls
 
+    def check_as(self, number: int, reach: Reach, *args: Any, **kwargs: Any) -> Any:
+        """A checked call, for a trainer that counts its own steps."""
+        self._due = number
+        return self._attend(number, self._call_with(args, kwargs, reach))
+
     def _attend(self, number: int, call: LiveCall) -> Any:
         is_due = number >= self._due and not internals.is_really_capturing()
         if is_due:
-            self._due = (number // self._every + 1) * self._every
+            self._due = (number // self._policy.every + 1) * self._policy.every
         self._next = number + 1 if number + 1 < _EARLY_CALLS else self._due
         if number < _EARLY_CALLS:
             with suppress(Exception):  # A report would only lack its cause.
@@ -117,9 +113,9 @@ class Guard(Generic[_Arguments, _Result]):
         if call.has_leaked:
             self._give_up(number, trouble)
         elif trouble:
-            _warn(f"call {number} could not be checked, and ran as usual: {trouble}")
+            warn(f"call {number} could not be checked, and ran as usual: {trouble}")
         if report is not None:
-            self._deliver(report)
+            self._policy.deliver(report)
         return result
 
     def _give_up(self, number: int, trouble: str | None) -> None:
@@ -127,8 +123,9 @@ class Guard(Generic[_Arguments, _Result]):
         text = f"the check of call {number} left something changed, and may have altered the run"
         if not internals.has_other_ranks():
             self._due = self._next = sys.maxsize
+            self.has_given_up = True
             text += "; no more checks follow"
-        _warn(f"{text}: {trouble}" if trouble else text)
+        warn(f"{text}: {trouble}" if trouble else text)
 
     def _try_check(self, number: int, call: LiveCall) -> tuple[Report | None, str | None]:
         read_config(None, {"steps": {"from": number}}, self._config)
@@ -188,7 +185,8 @@ class Guard(Generic[_Arguments, _Result]):
 
         def moved() -> set[str]:
             known = self._history.addresses
-            return {name for name, address in runner.addresses().items() if address not in known}
+            present = runner.addresses() if known else {}
+            return {name for name, address in present.items() if address not in known}
 
         def run(plan: core.RunPlan) -> core.Trace | None:
             return answer(plan) if runner.can_answer(plan) else None
@@ -202,30 +200,6 @@ class Guard(Generic[_Arguments, _Result]):
         names = name_of_function(call.fast), name_of_function(call.reference), torch.__version__
         result.set_subject(*map(source.encodable, names))
         return result
-
-    def _deliver(self, report: Report) -> None:
-        self.reports.append(report)
-        del self.reports[:-_REPORTS_KEPT]
-        if report.verdict == "inconclusive":
-            if (fix := report.to_dict()["obstacles"][0]["fix"]) not in self._said:
-                self._said.add(fix)
-                _warn(str(report))
-        elif report.verdict == "fail":
-            if callable(self._on_failure):
-                self._on_failure(report)
-            elif self._on_failure == "raise":
-                report.assert_ok()
-            else:
-                _warn(str(report))
-
-
-def _config_of(settings: dict[str, Any]) -> core.Config:
-    """One step without probes is blunter than an audit, and its report says how much."""
-    config = core.Config()
-    read_config(None, {"detect": 1}, config)
-    read_config(settings.pop("config", None), settings, config)
-    read_config(None, {"check": "parity", "backend": "eager", "compile": None}, config)
-    return config
 
 
 def _named(watch: Any) -> list[tuple[str, Any]]:
@@ -251,7 +225,3 @@ def _to_the_end(restore: Callable[[], None]) -> None:
     while True:
         with suppress(KeyboardInterrupt):
             return restore()
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, GuardWarning, stacklevel=source.depth_of_user())

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from gradaudit._run.snapshot.objects import Objects
+from gradaudit._run.snapshot.objects import Objects, Reach
 from gradaudit._runners.live import LiveCall, address_of
 
 _NUMBERS = (bool, int, float)
@@ -30,7 +30,7 @@ class History:
         self._moments: list[dict[tuple[int, Any], Any]] = []
 
     def note(self, call: LiveCall) -> None:
-        objects = Objects([call.watch, call.reference])
+        objects = _objects_of(call)
         self.addresses = set(map(address_of, objects.tensors))
         moment = {_key_of(one): _value_of(one) for one in _settings_in(objects, call)}
         if moment not in self._moments:
@@ -39,7 +39,7 @@ class History:
     def drifts(self, call: LiveCall) -> list[Drift]:
         """Those of one name move together, as do all groups' learning rates. The state must be the
         one that the call began with."""
-        settings = list(_settings_in(Objects([call.watch, call.reference]), call))
+        settings = list(_settings_in(_objects_of(call), call))
         found: dict[Any, Drift] = {}
         for moment in reversed(self._moments):
             moved: dict[str, list[tuple[_Setting, Any]]] = {}
@@ -50,6 +50,10 @@ class History:
                 drift = Drift(name, changes[0][1], _value_of(changes[0][0]), partial(_set, changes))
                 found.setdefault((name, *(old for _, old in changes)), drift)
         return list(found.values())
+
+
+def _objects_of(call: LiveCall) -> Objects:
+    return Objects([call.watch, call.reference], Reach(leaves_alone=call.reach.leaves_alone))
 
 
 def _settings_in(objects: Objects, call: LiveCall) -> Iterator[_Setting]:
