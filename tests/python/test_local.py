@@ -484,3 +484,15 @@ def test_a_sum_may_take_subnormal_numbers_before_they_are_rounded(device):
             (model(torch.randn(256, 8).to(run.device).half()).float() * gain).sum().backward()
 
     assert audit(train, device, detect=0.5).verdict == "pass"
+
+
+def test_an_optimizers_first_update_is_judged_as_sharply_as_later_ones(device):
+    def adam(run, parameters):
+        optimizer = torch.optim.AdamW(parameters, lr=1e-3, weight_decay=0.1)
+        weight = optimizer.param_groups[0]["params"][-1]
+        if not run.is_reference:  # It takes the decay of one weight back.
+            optimizer.register_step_post_hook(lambda *_: weight.detach().mul_(1 + 1e-4))
+        return optimizer
+
+    report = gradaudit.audit(training(optimizer=adam, steps=1), backend="eager", device=device)
+    assert where(report) == (0, "head.weight", "state")

@@ -72,7 +72,8 @@ class Shadows:
         if shadow is None:
             return Trail.PLAIN if _has_storage(tensor) else _UNSEEN
         # A kernel that the dispatcher does not see, such as Triton's, may have filled it.
-        return _UNSEEN if shadow.is_blank and tensor.is_floating_point() else shadow.trail
+        is_filled = shadow.is_blank and tensor.is_floating_point() and not _is_zero(tensor)
+        return _UNSEEN if is_filled else shadow.trail
 
     def is_rounded(self, tensor: torch.Tensor) -> bool:
         shadow = self._find(tensor)
@@ -281,6 +282,11 @@ def _has_storage(tensor: torch.Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_meta or internals.is_symbolic_zero(tensor))
     )
+
+
+def _is_zero(tensor: torch.Tensor) -> bool:
+    """As an optimizer's new state is."""
+    return tensor.dtype in _RESIDUAL_TYPES and not tensor.any()
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:
