@@ -278,3 +278,28 @@ def test_an_allowance_covers_a_function_within_the_call_and_its_doubts(assert_de
     assert assert_derivative(lambda x: reverse(x).sin(), draw(8, 8)).notes[0].site == "Custom"
     quantise = with_backward(lambda x: (x * 32).round() / 32, lambda g, x: g)
     assert assert_derivative(quantise, draw(64, 128)).coverage["derivatives"] == []
+
+
+class BiasedGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias, factors):
+        ctx.save_for_backward(x + bias, factors)
+        return F.gelu(x + bias)
+
+    @staticmethod
+    def backward(ctx, grad):
+        total, factors = ctx.saved_tensors
+        of_x = torch.ops.aten.gelu_backward(grad, total)
+        return of_x, of_x.sum(0) * factors, None
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("factor", "of_one", "verdict"), [(1, 1, "pass"), (1.03, 1.03, "fail"), (1, -1, "fail")]
+)
+def test_a_small_bias_is_judged_element_by_element(factor, of_one, verdict, dtype):
+    factors = torch.full([256], factor, dtype=dtype)
+    factors[5] = of_one
+    bias = (0.02 * draw(256, dtype=dtype)).detach().requires_grad_()
+    report = gradaudit.check_derivative(BiasedGelu, draw(520, 256, dtype=dtype), bias, factors)
+    assert report.verdict == verdict

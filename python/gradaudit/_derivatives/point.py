@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
 from gradaudit._derivatives import parts
-from gradaudit._derivatives.function import Function, Tensors, UntriableError, is_plain
+from gradaudit._derivatives.function import Function, Tensors, UntriableError, copy_of, is_plain
 from gradaudit._derivatives.lines import Line, Steps
-from gradaudit._derivatives.steps import Dice, Stepper, nearby, widened
+from gradaudit._derivatives.steps import Dice, Stepper, nearby, room_to_grow, widened
 from gradaudit._native import core
 
 Layouts = list[tuple[int, ...] | None]  # The strides of each result's incoming gradient.
@@ -43,8 +45,21 @@ class Point:
         # A right backward may hold a constant such as 1 / sqrt(d) in its own type, or use TF32.
         self.floor = max(self.eps, 1e-5 if self.eps < 1e-10 else 2e-3)
 
-    def gradients(self, incoming: Tensors, point: Steps | None = None) -> Steps:
+    def enlarged(self, indices: list[int]) -> tuple["Point | None", list[int]]:
+        """A point at which those of the inputs that are small have a usual size, and which they
+        are. Nothing if the function does not take that."""
+        tensors = list(self.function.tensors)
+        factors = {index: room_to_grow(self.start[index]) for index in indices}
+        grown = [index for index, factor in factors.items() if factor > 1]
+        for index in grown:
+            tensors[index] = copy_of(self.start[index] * factors[index], like=tensors[index])
+        with suppress(Exception):
+            point = Point(replace(self.function, tensors=tensors), self._layouts) if grown else None
+            if point and _are_finite(point.middle):
+                return point, grown
+        return None, []
 
+    def gradients(self, incoming: Tensors, point: Steps | None = None) -> Steps:
         def given(results: Tensors) -> Tensors:
             if point is None:
                 self._require_same(results)

@@ -1,5 +1,7 @@
 """The points at which a function is tried."""
 
+import math
+
 import torch
 
 # The steps of a line go from -2 to this.
@@ -49,6 +51,13 @@ def nearby(tensor: torch.Tensor, dice: Dice) -> torch.Tensor:
     # Not above what it was, which may be the end of its range.
     shares = dice.around_one(tensor).mul_(0.6)
     return (shares * (most if size else 0.2)).to(tensor.dtype)
+
+
+def room_to_grow(tensor: torch.Tensor) -> float:
+    """A power of two. Numbers of one sign may be rates or probabilities, and stay below 1."""
+    least, most = map(float, torch.aminmax(tensor))
+    room = (4 if least < 0 < most else 1) / (max(-least, most) or math.inf)
+    return 2.0 ** min(math.floor(math.log2(room)), 12) if room >= 2 else 1
 
 
 class Stepper:

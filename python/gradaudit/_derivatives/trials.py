@@ -23,6 +23,7 @@ _SMALL = 1 << 16  # Elements. A trial of so few costs little, and says little.
 _FEW = 16  # Numbers of results, as of a loss. One trial then says little of a gradient's direction.
 _MOST_ROUNDS = 8
 _SHARP = 0.015
+_BLUNT = 0.025
 
 
 @dataclass
@@ -53,7 +54,22 @@ class Examination:
         for group in groups:
             alone = self._examine([[i] for i in group.indices]) if self._needs_split(group) else []
             found += alone if any(map(self._is_wrong, alone)) else [group]
-        return list(map(self._derivative, found))
+        blunt = [g for g in found if len(g.indices) == 1 and self._limit(g) > _BLUNT]
+        made = {group.indices[0]: self._derivative(group) for group in found}
+        return list((made | self._at_larger_values(blunt)).values())
+
+    def _at_larger_values(self, blunt: list[_Group]) -> dict[int, core.Derivative]:
+        """A step of a small bias hardly moves the results that it is added to."""
+        point, indices = self._point.enlarged([group.indices[0] for group in blunt])
+        if point is None:
+            return {}
+        again = Examination(point)
+        limits = {group.indices[0]: self._limit(group) for group in blunt}
+        return {
+            group.indices[0]: again._derivative(group)
+            for group in again._examine([[index] for index in indices])
+            if again._limit(group) < limits[group.indices[0]]
+        }
 
     def _examine(self, sets: list[list[int]]) -> list[_Group]:
         groups = [_Group(indices) for indices in sets]
@@ -103,8 +119,9 @@ class Examination:
     def _suspects(self, line: Line, incoming: Tensors, gradients: Steps) -> list[parts.Part]:
         ((index, step),) = line.steps.items()
         found = [parts.empty_part(self._point.first[1][index])]
-        if len(incoming) == 1 and incoming[0].shape == step.shape:
-            observed = incoming[0] * line.responses[0].slope
+        # It has the result's shape, or is repeated over its rows as a bias is.
+        if len(incoming) == 1 and incoming[0].shape[-step.dim() :] == step.shape:
+            observed = (incoming[0] * line.responses[0].slope).sum_to_size(step.shape)
             found.append(parts.outlying_part(gradients[index] * step, observed))
         return list(filter(None, found))
 
@@ -305,6 +322,11 @@ class Examination:
 
     def _is_wrong(self, group: _Group) -> bool:
         return any(self._weigh(group, direction).is_wrong for direction in group.trials)
+
+    def _limit(self, group: _Group) -> float:
+        """The sharpest, or 0 if it is wrong."""
+        limits = (self._weigh(group, direction).limit for direction in group.trials)
+        return 0 if self._is_wrong(group) else min(limits, default=math.inf)
 
     def _needs_split(self, group: _Group) -> bool:
         return len(group.indices) > 1 and self._is_wrong(group)
