@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ _SECONDS_TO_EXIT = 10
 def serve(channel: socket.socket, parent: int) -> None:
     """It also returns in each fork, whose interpreter then ends."""
     atexit.register(_exit_at_once)  # The first to be registered is the last to run.
+    # Ctrl-C reaches the whole group, and it is for the audit to end its runs.
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
     _die_with(parent)
     server = os.getpid()
     gc.disable()  # Imports leave little garbage.
@@ -55,7 +57,7 @@ def serve(channel: socket.socket, parent: int) -> None:
     job: Job = pickle.loads((folder / JOB).read_bytes())
     with socket.socket(fileno=descriptors[0]) as replies:
         _fork_kept(replies, job)
-    _run(job, folder)
+    _run(job, folder, on_interrupt)
     if job.is_shown:
         atexit.unregister(_exit_at_once)  # The files that it has left open must be written.
         gc.unfreeze()  # Or extensions report their objects as leaked.
@@ -112,7 +114,7 @@ def _children() -> set[int]:
     return children
 
 
-def _run(job: "Job", folder: Path) -> None:
+def _run(job: "Job", folder: Path, on_interrupt: Any) -> None:
     from gradaudit._errors import ConfigError
     from gradaudit._native import core
     from gradaudit._runners.scripts import memory
@@ -128,6 +130,7 @@ def _run(job: "Job", folder: Path) -> None:
         with Path(os.devnull).open("rb") as nothing, (folder / OUTPUT).open("ab") as output:
             for number, file in enumerate((nothing, output, output)):
                 os.dup2(file.fileno(), number)
+    signal.signal(signal.SIGINT, on_interrupt)
     if job.is_ahead:
         memory.be_killed_first()
     if job.shield:
