@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
+#include <memory>
 #include <mutex>
 #include <numeric>
 
@@ -67,7 +69,8 @@ GRADAUDIT_SHARED void add_any_tile(const Value* values, std::uint64_t tile, int 
 GRADAUDIT_SHARED bool add_plain_tile(const std::byte* floats, std::uint64_t tile, int count,
                                      float mask_limit, Partial& partial) {
   if (count == kBuckets && has_avx512())
-    return add_tile_with_avx512(floats, tile, mask_limit, partial);
+    return add_floats_with_avx512({floats, kBuckets * sizeof(float)}, tile, mask_limit, partial) >
+           0;
   alignas(64) std::uint32_t words[kBuckets];
   std::uint32_t largest = 0;
   for (int i = 0; i < kBuckets; ++i) {
@@ -116,6 +119,19 @@ GRADAUDIT_SHARED bool add_plain_tile(const std::byte* floats, std::uint64_t tile
   return true;
 }
 
+// As many tiles as a kernel for that format takes at once.
+template <typename Format>
+GRADAUDIT_SHARED std::size_t add_run(std::span<const std::byte> stored, std::uint64_t tile,
+                                     Partial& partial) {
+  if (!has_avx512()) return 0;
+  if constexpr (std::is_same_v<Format, format::BFloat16>) {
+    return add_bfloats_with_avx512(stored, tile, Format::kMaskLimit, partial);
+  } else if constexpr (std::is_same_v<typename Format::Bits, float>) {
+    return add_floats_with_avx512(stored, tile, Format::kMaskLimit, partial);
+  }
+  return 0;
+}
+
 // `stored` holds `count` scalars in logical order, from the start of `tile` on.
 template <typename Format>
 GRADAUDIT_VECTORISED void add_tiles(const std::byte* stored, std::uint64_t tile, std::int64_t count,
@@ -125,6 +141,13 @@ GRADAUDIT_VECTORISED void add_tiles(const std::byte* stored, std::uint64_t tile,
   constexpr std::size_t kTileBytes = kBuckets * sizeof(Bits);
   alignas(64) Value values[kBuckets];
   for (; count > 0; count -= kBuckets, stored += kTileBytes, ++tile) {
+    while (const std::size_t done =
+               add_run<Format>({stored, count * sizeof(Bits)}, tile, partial)) {
+      count -= static_cast<std::int64_t>(done) * kBuckets;
+      stored += done * kTileBytes;
+      tile += done;
+    }
+    if (count == 0) return;
     const auto used = static_cast<int>(std::min<std::int64_t>(count, kBuckets));
     // The hardware's own prefetch stops at each page.
     for (std::size_t line = 0; count > kReadAhead && line < kTileBytes; line += 64) {
@@ -145,20 +168,34 @@ GRADAUDIT_VECTORISED void add_tiles(const std::byte* stored, std::uint64_t tile,
   }
 }
 
+// In scalars. Where neighbouring rows share their cache lines, it has all rows of a few lines.
+std::uint64_t piece_of(const Layout& layout, std::size_t size) {
+  constexpr std::uint64_t kMostBytes = 4 << 20;
+  if (!is_crosswise(layout)) return kPiece;
+  const std::uint64_t row = layout.sizes[0];
+  const std::uint64_t rows = std::min(kBytesAcross / size, layout.sizes[1]);
+  if (rows * row * size <= kMostBytes) return (kPiece / (rows * row) + 1) * rows * row;
+  return std::max(std::bit_floor(kMostBytes / size / row) * row, kPiece);
+}
+
+// A tile belongs to the piece in which it begins.
 template <typename Format>
-void add_pieces(const Layout& layout, std::uint64_t begin, std::uint64_t end, Partial& partial) {
+void add_pieces(const Layout& layout, std::uint64_t piece, std::uint64_t begin, std::uint64_t end,
+                Partial& partial) {
   constexpr std::size_t kSize = sizeof(typename Format::Bits);
-  const std::uint64_t last = std::min(end * kPiece, layout.count);
-  if (layout.dense()) {
-    add_tiles<Format>(static_cast<const std::byte*>(layout.data) + begin * kPiece * kSize,
-                      begin * kPiece / kBuckets, last - begin * kPiece, partial);
-    return;
-  }
-  std::vector<std::byte> piece(std::min(kPiece, layout.count) * kSize);
-  for (std::uint64_t first = begin * kPiece; first < last; first += kPiece) {
-    const std::uint64_t count = std::min(kPiece, last - first);
-    gather<kSize>(layout, first, count, piece.data());
-    add_tiles<Format>(piece.data(), first / kBuckets, count, partial);
+  const auto tile_from = [](std::uint64_t index) { return (index + kBuckets - 1) / kBuckets; };
+  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(
+      layout.dense() ? 0 : std::min(piece + kBuckets, layout.count) * kSize);
+  for (std::uint64_t first = begin * piece; first < end * piece; first += piece) {
+    const std::uint64_t own = tile_from(first) * kBuckets;
+    const std::uint64_t last = std::min(tile_from(first + piece) * kBuckets, layout.count);
+    if (own >= last) continue;
+    const std::byte* stored = static_cast<const std::byte*>(layout.data) + first * kSize;
+    if (!layout.dense()) {
+      gather<kSize>(layout, first, last - first, buffer.get());
+      stored = buffer.get();
+    }
+    add_tiles<Format>(stored + (own - first) * kSize, own / kBuckets, last - own, partial);
   }
 }
 
@@ -178,16 +215,18 @@ void merge(const Partial& partial, Sums& sums) {
 
 Fingerprint fingerprint(const View& view, const ParallelFor& parallel_for) {
   const Layout layout = scalar_layout(view);
+  const std::uint64_t piece = piece_of(layout, info(info(view.dtype).scalar).size);
   Sums sums{};
   std::mutex guard;
   const auto work = [&](std::int64_t begin, std::int64_t end) {
     Partial partial;
-    with_format(view.dtype,
-                [&]<typename Format>(Format) { add_pieces<Format>(layout, begin, end, partial); });
+    with_format(view.dtype, [&]<typename Format>(Format) {
+      add_pieces<Format>(layout, piece, begin, end, partial);
+    });
     const std::scoped_lock lock(guard);
     merge(partial, sums);
   };
-  const auto pieces = static_cast<std::int64_t>((layout.count + kPiece - 1) / kPiece);
+  const auto pieces = static_cast<std::int64_t>((layout.count + piece - 1) / piece);
   if (parallel_for && pieces > 1) {
     parallel_for(pieces, work);
   } else {
