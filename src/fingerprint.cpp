@@ -14,7 +14,16 @@ double root(const double* squares) {
                     std::sqrt(squares[Totals::kLarge]) * kRangeScale);
 }
 
+// Whether no square has overflowed, and none that matters has vanished.
+bool is_in_range(double squares) {
+  return squares > 0x1p-800 && squares < INFINITY;
+}
+
 double gap(const Sketch& left, const Sketch& right) {
+  double squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int i = 0; i < kBuckets; ++i) squares += (left[i] - right[i]) * (left[i] - right[i]);
+  if (is_in_range(squares)) return std::sqrt(squares);
   Sketch difference;
   std::ranges::transform(left, right, difference.begin(), std::minus<>());
   return l2_norm(difference);
@@ -64,7 +73,7 @@ double l2_norm(std::span<const double> values) {
   const std::size_t count = values.size();
 #pragma omp simd reduction(+ : squares)
   for (std::size_t i = 0; i < count; ++i) squares += values[i] * values[i];
-  if (squares > 0x1p-800 && squares < INFINITY) return std::sqrt(squares);
+  if (is_in_range(squares)) return std::sqrt(squares);
 
   Totals totals{};
   for (const double value : values) {

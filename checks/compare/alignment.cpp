@@ -164,9 +164,23 @@ void pair_up(const Group& group, bool reordered, std::vector<Pair>& pairs) {
 
 }  // namespace
 
+bool have_same_sites(std::span<const Record> one, std::span<const Record> other) {
+  constexpr std::size_t kAhead = 16;  // Names and shapes lie all over the heap.
+  if (one.size() != other.size()) return false;
+  for (std::size_t i = 0; i < one.size(); ++i) {
+    for (const std::span<const Record> records : {one, other}) {
+      const Record& later = records[std::min(i + kAhead, one.size() - 1)];
+      __builtin_prefetch(later.site.name.data());
+      __builtin_prefetch(later.shape.data());
+    }
+    if (one[i].site != other[i].site) return false;
+  }
+  return true;
+}
+
 Alignment align(std::span<const Record> reference, std::span<const Record> candidate,
                 bool reordered) {
-  if (!reordered && std::ranges::equal(reference, candidate, {}, &Record::site, &Record::site)) {
+  if (!reordered && have_same_sites(reference, candidate)) {
     Alignment alike;
     alike.pairs.reserve(reference.size());
     for (std::size_t i = 0; i < reference.size(); ++i)

@@ -31,4 +31,7 @@ struct Alignment {
 Alignment align(std::span<const Record> reference, std::span<const Record> candidate,
                 bool reordered = false);
 
+// In the same order.
+bool have_same_sites(std::span<const Record> one, std::span<const Record> other);
+
 }  // namespace gradaudit

@@ -19,7 +19,7 @@ void raise(Wobble& wobble, const Wobble& other) {
 std::vector<std::pair<std::size_t, std::size_t>> counterparts(const std::vector<Record>& one,
                                                               const std::vector<Record>& other) {
   std::vector<std::pair<std::size_t, std::size_t>> pairs;
-  if (std::ranges::equal(one, other, {}, &Record::site, &Record::site)) {
+  if (have_same_sites(one, other)) {
     for (std::size_t i = 0; i < one.size(); ++i) pairs.emplace_back(i, i);
     return pairs;
   }

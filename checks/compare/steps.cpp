@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 #include <unordered_map>
 
 namespace gradaudit {
@@ -62,6 +63,18 @@ bool makes_no_update(const Trace& trace, const Step& step) {
     is_read = true;
   }
   return is_read;
+}
+
+bool are_identical(const Trace& one, const Trace& other) {
+  const auto essence = [](const Record& record) {
+    return std::tuple(record.fingerprint.hash, record.site.kind, record.dtype,
+                      record.site.name.size());
+  };
+  const auto are_equal = [&](const std::vector<Record>& some, const std::vector<Record>& others) {
+    return std::ranges::equal(some, others, {}, essence, essence);
+  };
+  return are_equal(one.start, other.start) &&
+         std::ranges::equal(one.steps, other.steps, are_equal, &Step::records, &Step::records);
 }
 
 bool skip_differently(const Trace& reference, const Trace& other, int step) {

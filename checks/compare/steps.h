@@ -25,4 +25,8 @@ bool makes_no_update(const Trace& trace, const Step& step);
 // an overflow that rounding may have decided is why. A GradScaler skips such an update.
 bool skip_differently(const Trace& reference, const Trace& other, int step);
 
+// Whether two runs of one loop saw the same tensors in the same order. It is far quicker than a
+// comparison, which may yet find equal runs where this does not.
+bool are_identical(const Trace& one, const Trace& other);
+
 }  // namespace gradaudit

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "src/median.h"
+#include "src/site_map.h"
 
 namespace gradaudit {
 namespace {
@@ -60,9 +61,11 @@ std::vector<WeakSite> weakest_sites(const Comparison& comparison, double sensiti
   constexpr double kTimes = 10;
   if (sensitivity == 0) return {};
   std::map<Site, double> limits;
+  SiteMap<double*> known;
   for (const Outcome* outcome : split_steps(comparison).first) {
     if (outcome->before_step) continue;
-    double& least = limits.try_emplace(outcome->site(), outcome->limit).first->second;
+    double& least =
+        *known.get(outcome->site(), [&] { return &(limits[outcome->site()] = outcome->limit); });
     least = std::min(least, outcome->limit);
   }
   std::vector<WeakSite> sites;

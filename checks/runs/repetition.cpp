@@ -27,6 +27,18 @@ bool is_more_than_jitter(const Outcome& outcome, const Trace& reference) {
   return outcome.error > kLeastError && is_other_data(outcome, reference);
 }
 
+// The hashes of all that may be data.
+std::vector<std::uint64_t> inputs_before_results(const Trace& trace) {
+  std::vector<std::uint64_t> hashes;
+  for (const Step& step : trace.steps) {
+    for (const Record& record : step.records) {
+      if (record.site.kind == Kind::Value) break;
+      if (record.site.kind == Kind::Input) hashes.push_back(record.fingerprint.hash);
+    }
+  }
+  return hashes;
+}
+
 bool is_auto(const Config& config, const Site& site) {
   return select(config, site).value_or(Tolerance{}).mode == Tolerance::Mode::Auto;
 }
@@ -41,6 +53,7 @@ bool is_other_data(const Outcome& outcome, const Trace& reference) {
 
 std::optional<Unrepeated> find_unrepeated(const Config& config, const Trace& first,
                                           const Trace& second) {
+  if (are_identical(first, second)) return std::nullopt;
   const Comparison comparison = compare(config, first, second);
   int asked = 0;
   bool began_as_rounding = false;
@@ -72,9 +85,10 @@ bool may_be_data(const Root& root, const Baseline& baseline) {
 }
 
 bool has_other_data(const Config& config, const Trace& reference, const Trace& jittered) {
-  return std::ranges::any_of(
-      compare(config, reference, jittered).outcomes,
-      [&](const Outcome& outcome) { return is_more_than_jitter(outcome, reference); });
+  return inputs_before_results(reference) != inputs_before_results(jittered) &&
+         std::ranges::any_of(
+             compare(config, reference, jittered).outcomes,
+             [&](const Outcome& outcome) { return is_more_than_jitter(outcome, reference); });
 }
 
 RunPlan rerun_plan(const Baseline& baseline) {

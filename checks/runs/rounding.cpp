@@ -4,6 +4,7 @@
 #include <limits>
 #include <span>
 
+#include "checks/compare/steps.h"
 #include "checks/runs/following.h"
 #include "checks/runs/repetition.h"
 #include "src/text.h"
@@ -173,7 +174,8 @@ void allow_for_rounding(const Config& config, Runs& runs, Baseline& baseline) {
   const bool for_data = root && may_be_data(*root, baseline);
   rerun_reference(config, runs, baseline, for_data);
   // Runs that follow anchors would inherit what the candidate has left behind, so that comes first.
-  if (baseline.rerun && !compare(config, *baseline.rerun, *baseline.reference).bitwise()) {
+  if (baseline.rerun && !are_identical(*baseline.rerun, *baseline.reference) &&
+      !compare(config, *baseline.rerun, *baseline.reference).bitwise()) {
     if (!baseline.unrepeated) baseline.unrepeated = find_lasting_change(config, runs, baseline);
     const bool may_be_noise = may_be_rounding(config, baseline);
     Rounding(config, runs, baseline, for_data, true).measure();
