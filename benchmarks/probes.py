@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from costs import audits, cpu, fingerprints, host_time, memory, opguard_replays, replays
+from costs import audits, cpu, fingerprints, guard, host_time, memory, opguard_replays, replays
 
 # Memory comes first, so that it counts the kernels that a first probe loads.
 ON_GPU = {
@@ -15,13 +15,15 @@ ON_GPU = {
     "replays": replays.with_probes,
     "steps": audits.time_of_steps,
     "audit": audits.time_of_audit,
+    "failure": audits.cost_of_failure,
+    "guard": guard.of_checks,
     "profile": host_time.of_audit,
     "fingerprints": fingerprints.bandwidths,
     "torch-cudagraph-debug": replays.against_peer,
     "opguard": opguard_replays.during_replays,
     "billion": memory.of_a_billion_parameters,
 }
-ON_CPU = {"cpu": cpu.fingerprints, "checker": cpu.checker}
+ON_CPU = {"cpu": cpu.fingerprints, "checker": cpu.checker, "calls": guard.of_other_calls}
 
 
 def main() -> None:

@@ -11,7 +11,8 @@ import gradaudit
 from costs.plain import PlainRun
 from costs.timing import median_seconds
 from gpt import GPT, GPT2_124M, batches
-from train_gpt import make_optimizer, make_step, train_124m
+from gradaudit._native import core
+from train_gpt import frozen_rate_124m, make_optimizer, make_step, train_124m
 
 SETTLING_STEPS = 5
 TIMED_STEPS = 20
@@ -75,4 +76,24 @@ def time_of_audit() -> None:
     print(
         f"GPT-2 124M audit of 8 steps: {audit:.2f} s; {audit / graphed:.2f}x a plain run with its "
         f"graph ({graphed:.2f} s), {audit / eager:.2f}x an eager one ({eager:.2f} s)"
+    )
+
+
+def cost_of_failure() -> None:
+    held = []
+
+    def train(run: gradaudit.Run) -> None:
+        try:
+            frozen_rate_124m(run)
+        finally:
+            held.append(core.device_bytes())
+
+    def explain() -> None:
+        report = gradaudit.audit(train, backend="cuda_graph")
+        assert report.findings[0].cause == "frozen_scalar", report
+
+    graphed, audit = median_seconds(lambda: run_plainly(graphed=True), explain, rounds=3)
+    print(
+        f"GPT-2 124M failing audit: {audit:.2f} s in {len(held) // 3} runs, {audit / graphed:.1f}x "
+        f"a plain run; its logs take at most {max(held) / 2**20:.0f} MiB of the device"
     )

@@ -55,7 +55,7 @@ def checking_seconds(steps: int, error: float) -> float:
     with ExitStack() as stack:
         setup, loops = prepare(None, {"train": train, "backend": "eager", "device": "cpu"}, stack)
         start = time.perf_counter()
-        gradaudit.Report(core.audit(setup.config, run, False, False)).assert_ok()
+        gradaudit.Report(core.audit(setup.config, run, lambda _: None, False, False, 0)).assert_ok()
         return time.perf_counter() - start - running
 
 
