@@ -12,9 +12,6 @@
 namespace gradaudit {
 namespace {
 
-// For the tensors of all ops of a step. The log takes device memory only once it is used.
-constexpr LogLimits kLimits{.records = std::size_t{1} << 17};
-
 // Of a call to gradaudit::observe on behalf of the audit.
 std::optional<Site> probed_site(const Call& call) {
   const std::vector<c10::IValue>& arguments = call.arguments();
@@ -24,10 +21,11 @@ std::optional<Site> probed_site(const Call& call) {
 
 }  // namespace
 
-Taper::Taper(int device, bool detailed)
+Taper::Taper(int device, bool detailed, std::size_t records)
     : device_(device),
       detailed_(detailed),
-      recorder_(std::make_shared<ProbeRecorder>(Keep::Fingerprint, true, kLimits)),
+      recorder_(
+          std::make_shared<ProbeRecorder>(Keep::Fingerprint, true, LogLimits{.records = records})),
       enrolment_(recorder_) {}
 
 std::uint64_t Taper::stream() const {
@@ -166,7 +164,7 @@ void Taper::note_unwatched_writes(int graph, const std::unordered_set<StorageId>
 
 void Taper::collect(bool keep) {
   Reading reading = recorder_->read();
-  lost_ = lost_ || (keep && reading.lost > 0);
+  if (keep) tape.lost = std::max(tape.lost, reading.lost);
   for (Record& record : reading.records) {
     // A host scalar in a graph is read only at the capture, however early that was.
     const bool at_capture = record.device == kHost && record.shape.empty() && record.replay <= 1;
@@ -177,7 +175,7 @@ void Taper::collect(bool keep) {
 }
 
 Tape Taper::finish() {
-  if (lost_) tape.events.clear();
+  if (tape.lost > 0) tape.events.clear();
   return std::exchange(tape, {});
 }
 

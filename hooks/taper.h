@@ -26,8 +26,8 @@ struct Caller {
 class Taper {
  public:
   // `device` is the one under audit. Unless `detailed`, no probe is taped, no fingerprint is taken,
-  // and views need not be shown to it.
-  Taper(int device, bool detailed);
+  // and views need not be shown to it. Its log takes device memory only once it is used.
+  Taper(int device, bool detailed, std::size_t records);
 
   // Returns the graph's index.
   int begin_graph(Bindings before);
@@ -68,7 +68,6 @@ class Taper {
   std::shared_ptr<ProbeRecorder> recorder_;
   Enrolment enrolment_;
   std::int64_t slots_ = 0;
-  bool lost_ = false;
   std::unordered_map<std::uint64_t, Source> forward_lines_;  // By autograd node's number.
   std::optional<Source> latest_line_;
 };

@@ -53,7 +53,7 @@ void Log::append_on_device(const ProbeCall& call) {
   const std::scoped_lock lock(guard_);
   auto log = devices_.find(call.device);
   if (log == devices_.end()) {
-    auto opened = cuda::open_log(call.device, limits_.records);
+    auto opened = cuda::open_log(call.device, limits_.records, limits_.values_on_host);
     log = devices_.emplace(call.device, std::move(opened)).first;
   }
   cuda::Request request{.site = &call.site,

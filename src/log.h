@@ -25,6 +25,7 @@ struct LogLimits {
   // for at least `value_replays`.
   std::size_t value_bytes = std::size_t{16} << 20;
   std::size_t value_replays = 1;
+  bool values_on_host = false;  // Kernels then write them to pinned memory, which is slow.
 };
 
 // The graph that an observation is part of.

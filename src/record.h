@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "src/fingerprint.h"
@@ -26,14 +27,35 @@ struct Label {
   int invocation = 0;  // The same, among those of this name.
 };
 
+// Where values lie in one of an audit's temporary files.
+struct Shelved {
+  std::string file;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+};
+
 struct Record : Label {
   Fingerprint fingerprint;
   std::shared_ptr<const std::vector<std::byte>> values;  // Row-major; null unless they were kept.
   // In their place, where they lie in the log on `device`. They last until a probe next runs.
   const std::byte* lent = nullptr;
+  std::shared_ptr<const Shelved> shelved;  // Or on disk.
 };
 
-// Scalars `first` to `first + out.size()` of a record that has values.
-void decode_values(const Record& record, std::size_t first, std::span<double> out);
+// Moves its values, if it has any, to the end of a file.
+void shelve(Record& record, const std::string& file);
+
+// Those of a record, wherever they were kept.
+class Values {
+ public:
+  explicit Values(const Record& record);
+
+  // Scalars `first` to `first + out.size()`.
+  void decode(std::size_t first, std::span<double> out) const;
+
+ private:
+  DType dtype_;
+  std::shared_ptr<const std::vector<std::byte>> bytes_;
+};
 
 }  // namespace gradaudit

@@ -63,7 +63,9 @@ struct RunPlan {
   // What is recorded.
   std::set<Site> keep;           // Sites whose values are wanted,
   std::optional<int> keep_step;  // at this step alone, if one is given.
+  bool shelves_values = false;   // Those of finished steps go to a file.
   LogLimits limits;
+  std::size_t tape_records = std::size_t{1} << 14;  // Room for the tensors of a step's ops.
   bool note_layers = false;    // Gather the facts that tell why a batch cannot be split.
   bool tape_captures = false;  // Record the ops of captures.
   // Record all ops too, with the fingerprints of their tensors, from the end of the step before

@@ -111,6 +111,7 @@ struct Tape {
   std::vector<Event> events;
   std::map<std::pair<std::int64_t, int>, Fingerprint> fingerprints;  // By slot and replay.
   std::map<StorageId, Source> released;  // The lines that dropped `.grad` tensors.
+  std::uint64_t lost = 0;  // Fingerprints of one step that found no room. Then it has no events.
 };
 
 }  // namespace gradaudit

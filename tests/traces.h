@@ -70,7 +70,7 @@ inline Record& at(Trace& trace, int step, const Site& site) {
 // For a record that keeps its values.
 inline void scale(Record& one, float factor) {
   std::vector<double> values(element_count(one.shape));
-  decode_values(one, 0, values);
+  Values(one).decode(0, values);
   const Record made = value(scaled({values.begin(), values.end()}, factor), true);
   one.fingerprint = made.fingerprint;
   one.values = made.values;

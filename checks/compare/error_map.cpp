@@ -152,10 +152,12 @@ ErrorMap map_errors(const Record& reference, const Record& candidate) {
   Tally tally(std::move(shape), largest > 0 ? std::ldexp(1, std::ilogb(largest)) : 1);
   std::array<double, kBlock> left{};
   std::array<double, kBlock> right{};
+  const Values expected(reference);
+  const Values got(candidate);
   for (std::int64_t first = 0, count = 0; first < total; first += count) {
     count = std::min(kBlock, tally.run_from(first));
-    decode_values(reference, first, std::span(left).first(count));
-    decode_values(candidate, first, std::span(right).first(count));
+    expected.decode(first, std::span(left).first(count));
+    got.decode(first, std::span(right).first(count));
     tally.add(first, std::span(left).first(count), std::span(right).first(count));
   }
   return std::move(tally).finish();

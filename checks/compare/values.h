@@ -10,7 +10,7 @@
 namespace gradaudit {
 
 inline bool have_values(const Record& reference, const Record& candidate) {
-  return reference.values != nullptr && candidate.values != nullptr;
+  return (reference.values || reference.shelved) && (candidate.values || candidate.shelved);
 }
 
 // Equal as the hash sees it: all NaNs are alike, and so are both zeros.
@@ -24,12 +24,14 @@ void for_each_scalar(const Record& reference, const Record& candidate, const Vis
   constexpr std::size_t kBlock = 1024;
   std::array<double, kBlock> left{};
   std::array<double, kBlock> right{};
+  const Values expected(reference);
+  const Values got(candidate);
   const auto total =
       static_cast<std::size_t>(element_count(reference.shape) * info(reference.dtype).scalars);
   for (std::size_t first = 0; first < total; first += kBlock) {
     const std::size_t count = std::min(kBlock, total - first);
-    decode_values(reference, first, std::span(left).first(count));
-    decode_values(candidate, first, std::span(right).first(count));
+    expected.decode(first, std::span(left).first(count));
+    got.decode(first, std::span(right).first(count));
     for (std::size_t i = 0; i < count; ++i) visit(first + i, left[i], right[i]);
   }
 }

@@ -147,6 +147,7 @@ RunPlan Baseline::plan(Role role, std::string purpose) const {
 RunPlan Baseline::full_plan(Role role, std::string purpose) const {
   RunPlan made = plan(role, std::move(purpose));
   made.keep = keep;
+  made.shelves_values = !keep.empty();
   made.note_layers = role != Role::Bare && notes_layers;
   made.tape_captures = made.role == Role::Candidate;
   return made;

@@ -26,6 +26,7 @@ Trace digest(const Config& config, const Trace& trace) {
       if (!is_replica && !is_term && kind != Kind::FinalGrad) continue;
       Record& copy = kept.emplace_back(record);
       copy.values.reset();
+      copy.shelved.reset();
       if (!is_term)
         copy.fingerprint = {.hash = record.fingerprint.hash,
                             .norm = record.fingerprint.norm,

@@ -15,7 +15,7 @@ TracePtr Runs::run(RunPlan plan) {
     std::optional<Trace> answer = runner_(plan);
     if (!answer) break;
     trace = std::make_shared<const Trace>(std::move(*answer));
-    if (trace->lost == 0 && trace->lost_values == 0) break;
+    if (trace->lost == 0 && trace->lost_values == 0 && trace->tape.lost == 0) break;
   }
   return trace;
 }
@@ -28,12 +28,15 @@ void Runs::expect(RunPlan plan) const {
 void Runs::complete(RunPlan& plan) const {
   plan.shares_batches = shares_batches_;
   plan.limits = limits_;
+  plan.limits.values_on_host = plan.keep_step && !plan.anchoring;
+  if (plan.tape_from) plan.tape_records = tape_records_;
   if (plan.anchoring) plan.limits.value_bytes = 0;  // Thousands of probes would each take that.
 }
 
 void Runs::grow_for(const Trace& overflowed) {
   // With a margin, since a candidate may see more than its reference.
   if (overflowed.lost > 0) limits_.records = (limits_.records + overflowed.lost) * 5 / 4;
+  if (overflowed.tape.lost > 0) tape_records_ = (tape_records_ + overflowed.tape.lost) * 5 / 4;
   for (const Step& step : overflowed.steps) {
     std::map<std::pair<int, int>, std::size_t> replays;  // Of each captured probe.
     for (const Record& record : step.records) {

@@ -43,6 +43,7 @@ class Runs {
   Runner runner_;
   Herald herald_;
   LogLimits limits_;
+  std::size_t tape_records_ = RunPlan().tape_records;
   bool shares_batches_ = false;
 };
 

@@ -1,6 +1,7 @@
 #include "checks/audit.h"
 
 #include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
 
 #include "python/bindings/bindings.h"
 #include "src/recorders/tracer.h"
@@ -14,8 +15,8 @@ namespace {
 // A Tracer that probes can reach until it is closed.
 class OpenTracer {
  public:
-  OpenTracer(const Config& config, const RunPlan& plan)
-      : tracer_(std::make_shared<Tracer>(config, plan)),
+  OpenTracer(const Config& config, const RunPlan& plan, const std::filesystem::path& shelf)
+      : tracer_(std::make_shared<Tracer>(config, plan, shelf)),
         enrolment_(std::make_unique<Enrolment>(tracer_, kAuditRecorder)) {}
 
   Tracer* operator->() const {
@@ -178,7 +179,7 @@ void bind_audit(py::module_& module) {
       .def_readwrite("last_step", &RunPlan::last_step);
 
   py::class_<OpenTracer>(module, "Tracer")
-      .def(py::init<const Config&, const RunPlan&>())
+      .def(py::init<const Config&, const RunPlan&, const std::filesystem::path&>())
       .def("selects", [](OpenTracer& tracer, const std::string& name,
                          int kind) { return tracer->selects({name, static_cast<Kind>(kind)}); })
       .def("begin_step",

@@ -8,6 +8,7 @@
 #include "hooks/taper.h"
 #include "python/bindings/bindings.h"
 #include "python/bindings/call.h"
+#include "src/run_plan.h"
 
 namespace gradaudit {
 
@@ -61,8 +62,9 @@ void bind_tape(py::module_& module) {
   py::class_<Loan>(module, "Loan").def_readonly("address", &Loan::address);
 
   py::class_<Taper>(module, "Taper")
-      .def(py::init([](std::optional<int> gpu, bool detailed) {
-        return std::make_unique<Taper>(gpu.value_or(kHost), detailed);
+      .def(py::init([](std::optional<int> gpu, const RunPlan& plan) {
+        return std::make_unique<Taper>(gpu.value_or(kHost), plan.tape_from.has_value(),
+                                       plan.tape_records);
       }))
       .def("begin_op", &Taper::begin_op)
       .def("end_eager_op",

@@ -50,7 +50,8 @@ std::size_t device_bytes() {
   return 0;
 }
 
-std::unique_ptr<DeviceLog> open_log(int /*device*/, std::size_t /*capacity*/) {
+std::unique_ptr<DeviceLog> open_log(int /*device*/, std::size_t /*capacity*/,
+                                    bool /*values_on_host*/) {
   refuse();
 }
 

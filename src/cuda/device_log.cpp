@@ -25,8 +25,11 @@ struct Store {
 class RingLog final : public DeviceLog {
  public:
   // Needs a Scope.
-  RingLog(int device, std::uint32_t capacity)
-      : device_(device), launcher_(device), arena_(std::make_shared<Arena>(device)) {
+  RingLog(int device, std::uint32_t capacity, bool values_on_host)
+      : device_(device),
+        values_on_host_(values_on_host),
+        launcher_(device),
+        arena_(std::make_shared<Arena>(device)) {
     Batch::prepare();
     ring_.capacity = capacity;
     ring_.entries = static_cast<RingEntry*>(arena_->allocate_zeroed(capacity * sizeof(RingEntry)));
@@ -134,7 +137,8 @@ class RingLog final : public DeviceLog {
   }
 
   std::byte* allocate(std::size_t bytes) {
-    return static_cast<std::byte*>(arena_->allocate(std::max<std::size_t>(bytes, 1)));
+    bytes = std::max<std::size_t>(bytes, 1);
+    return static_cast<std::byte*>(values_on_host_ ? arena_->pin(bytes) : arena_->allocate(bytes));
   }
 
   // A buffer for one eager probe; `take_values` gives it back.
@@ -175,6 +179,7 @@ class RingLog final : public DeviceLog {
   }
 
   int device_;
+  bool values_on_host_;
   Launcher launcher_;
   std::shared_ptr<Arena> arena_;  // Shared with every graph in `captures_`.
   Ring ring_{};
@@ -200,11 +205,11 @@ std::uint64_t capture_id(int device, Stream stream) {
   return capture_of(static_cast<cudaStream_t>(stream)).id;
 }
 
-std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity) {
+std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity, bool values_on_host) {
   if (capacity > Ring::kMostEntries)
     throw std::length_error("no GPU has room for such a probe log");
   const Scope scope(device);
-  return std::make_unique<RingLog>(device, capacity);
+  return std::make_unique<RingLog>(device, capacity, values_on_host);
 }
 
 }  // namespace gradaudit::cuda

@@ -83,6 +83,6 @@ class DeviceLog {
   virtual Entries take(const Mark& mark, std::optional<Stream> stream) = 0;
 };
 
-std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity);
+std::unique_ptr<DeviceLog> open_log(int device, std::size_t capacity, bool values_on_host);
 
 }  // namespace gradaudit::cuda

@@ -75,6 +75,12 @@ void* Arena::allocate_zeroed(std::size_t bytes) {
   return std::exchange(spare_, spare_ + bytes);
 }
 
+void* Arena::pin(std::size_t bytes) {
+  void* block = nullptr;
+  check(cudaHostAlloc(&block, bytes, cudaHostAllocMapped), "pin memory for a probe's values");
+  return holdings_.pinned.emplace_back(block);
+}
+
 void Arena::label(const void* address, const Site& site) {
   const std::scoped_lock lock(ledger().guard);
   ledger().labels[address].push_back(site);
@@ -97,6 +103,7 @@ void free_retired() {
     const Scope scope(holdings.device);
     // cudaFree waits for kernels that may still write there.
     for (void* block : holdings.blocks) check(cudaFree(block), "free device memory");
+    for (void* block : holdings.pinned) check(cudaFreeHost(block), "free pinned memory");
     check(cudaStreamDestroy(holdings.stream), "destroy a stream");
     held_bytes -= holdings.bytes;
   }

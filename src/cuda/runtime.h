@@ -39,6 +39,7 @@ class Arena {
   // Needs a Scope. Zeroed memory is ready when the call returns.
   void* allocate(std::size_t bytes);
   void* allocate_zeroed(std::size_t bytes);
+  void* pin(std::size_t bytes);  // On the host, where kernels can reach it.
 
   // For the arena's own work. It never waits for another stream.
   [[nodiscard]] cudaStream_t stream() const { return holdings_.stream; }
@@ -50,6 +51,7 @@ class Arena {
     int device = 0;
     cudaStream_t stream = nullptr;
     std::vector<void*> blocks;
+    std::vector<void*> pinned;
     std::size_t bytes = 0;
     std::vector<const void*> labelled;
   };

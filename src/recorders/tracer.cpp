@@ -5,8 +5,11 @@
 
 namespace gradaudit {
 
-Tracer::Tracer(Config config, RunPlan plan)
-    : Recorder(plan.limits), config_(std::move(config)), plan_(std::move(plan)) {}
+Tracer::Tracer(Config config, RunPlan plan, std::string shelf)
+    : Recorder(plan.limits),
+      config_(std::move(config)),
+      plan_(std::move(plan)),
+      shelf_(std::move(shelf)) {}
 
 bool Tracer::selects(const Site& site) {
   const std::scoped_lock lock(guard_);
@@ -72,6 +75,15 @@ void Tracer::begin_step(std::optional<int> index) {
   cut_for([](const Reading& /*discarded*/) {});
   const std::scoped_lock lock(guard_);
   step_ = index;
+  shelve_values();
+}
+
+// Not as a step ends, since its anchors have yet to be taken.
+void Tracer::shelve_values() {
+  if (!plan_.shelves_values || shelf_.empty() || trace_.steps.empty()) return;
+  for (std::vector<Record>* records : {&trace_.start, &trace_.steps.back().records}) {
+    for (Record& record : *records) shelve(record, shelf_);
+  }
 }
 
 void Tracer::end_start() {
@@ -123,6 +135,7 @@ Trace Tracer::finish(Facts facts) {
     if (!facts.failure) throw;  // Otherwise the failure took the GPU with it, and is the news.
   }
   const std::scoped_lock lock(guard_);
+  shelve_values();
   set_facts(std::move(facts));
   return std::exchange(trace_, {});
 }

@@ -17,7 +17,8 @@ namespace gradaudit {
 // The caller waits for all streams before each of begin_step, end_start and end_step.
 class Tracer final : public Recorder {
  public:
-  Tracer(Config config, RunPlan plan);
+  // `shelf` is a new file for the values that the plan wants shelved. Without one, they stay.
+  Tracer(Config config, RunPlan plan, std::string shelf = {});
 
   // Whether the config's rules select the site.
   bool selects(const Site& site) override;
@@ -56,9 +57,11 @@ class Tracer final : public Recorder {
   void cut_for(Consumer consume);
   std::vector<Record> kept_of(Reading reading);
   void set_facts(Facts facts);
+  void shelve_values();
 
   const Config config_;
   const RunPlan plan_;
+  const std::string shelf_;
   std::deque<Consumer> uncollected_;  // Only the thread that runs the steps uses it.
 
   std::mutex guard_;  // Held for all below, and never while the log is used.

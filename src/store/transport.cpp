@@ -8,15 +8,15 @@ namespace gradaudit {
 // NOLINTBEGIN(misc-use-internal-linkage): they are found through their argument's namespace.
 GRADAUDIT_MEMBERS(Site, name, kind)
 GRADAUDIT_MEMBERS(Source, file, line, code)
-GRADAUDIT_MEMBERS(LogLimits, records, value_bytes, value_replays)
+GRADAUDIT_MEMBERS(LogLimits, records, value_bytes, value_replays, values_on_host)
 GRADAUDIT_MEMBERS(Jitter, number, audit_seed, first_step, least_eps)
 GRADAUDIT_MEMBERS(Anchoring, last_step, sites, set)
 GRADAUDIT_MEMBERS(Following, set, dither, uneven)
 GRADAUDIT_MEMBERS(Inquiry, is_full, notes_mutations, protect, seeks_writer)
-GRADAUDIT_MEMBERS(RunPlan, role, purpose, last_step, keep, keep_step, limits, note_layers,
-                  tape_captures, tape_from, writes, probe_losses, probe_input_grads, anchoring,
-                  saved_calls, stage, jitter, following, capturing_steps, without_dropout,
-                  loss_factor, shares_batches, inquiry)
+GRADAUDIT_MEMBERS(RunPlan, role, purpose, last_step, keep, keep_step, shelves_values, limits,
+                  tape_records, note_layers, tape_captures, tape_from, writes, probe_losses,
+                  probe_input_grads, anchoring, saved_calls, stage, jitter, following,
+                  capturing_steps, without_dropout, loss_factor, shares_batches, inquiry)
 
 GRADAUDIT_MEMBERS(Deviation, error, scale, row, column)
 GRADAUDIT_MEMBERS(Outliers, indices, count, share, rest, factor)
@@ -42,7 +42,8 @@ GRADAUDIT_MEMBERS(Bindings, storages, flags)
 GRADAUDIT_MEMBERS(TapedGraph, ops, stream, before, after)
 GRADAUDIT_MEMBERS(Event, type, index, step, inside_step, replay, bindings, stream)
 GRADAUDIT_MEMBERS(FreedUse, storage, op, step)
-GRADAUDIT_MEMBERS(Tape, ops, graphs, freed, unwatched_writes, events, fingerprints, released)
+GRADAUDIT_MEMBERS(Tape, ops, graphs, freed, unwatched_writes, events, fingerprints, released, lost)
+GRADAUDIT_MEMBERS(Shelved, file, offset, size)
 
 GRADAUDIT_MEMBERS(Fingerprint, hash, nonfinite_hash, mask_hash, nans, infinities, masked, norm,
                   unmasked_norm, largest, sketch, mask_sketch)
@@ -52,11 +53,11 @@ GRADAUDIT_MEMBERS(Update, settings, source, replayed, without_gradient)
 GRADAUDIT_MEMBERS(Step, index, records, update)
 
 void members_of(const Record& record, store::Packer& visit) {
-  visit(static_cast<const Label&>(record), record.fingerprint, record.values);
+  visit(static_cast<const Label&>(record), record.fingerprint, record.values, record.shelved);
 }
 
 void members_of(Record& record, store::Unpacker& visit) {
-  visit(static_cast<Label&>(record), record.fingerprint, record.values);
+  visit(static_cast<Label&>(record), record.fingerprint, record.values, record.shelved);
 }
 // NOLINTEND(misc-use-internal-linkage)
 

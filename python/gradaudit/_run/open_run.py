@@ -1,5 +1,6 @@
 """One run in progress: what `Run` and a script's observer call."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -72,7 +73,8 @@ class OpenRun(GraphListener):
         self._compiled = CompiledCode(lambda: steps.is_compared or graphs.capturing)
         self._draws_as_eager = compiler.draws_as_eager()  # By the user's own setting.
         self._replicas = Replicas()
-        self._tracer = core.Tracer(config, plan)
+        shelf = str(scratch / f"values-{os.urandom(8).hex()}") if scratch.is_absolute() else ""
+        self._tracer = core.Tracer(config, plan, shelf)
         layers = Layers(steps, graphs) if plan.note_layers else None
         self.sites = Sites(self._tracer, plan, layers)
         self.watcher = Watcher(self.sites, config)

@@ -40,6 +40,18 @@ class Running : public ::testing::Test {
   std::vector<RunPlan> plans;
 };
 
+TEST_F(Running, ATapeThatOverflowsIsTakenAgainWithMoreRoom) {
+  constexpr std::size_t kNeeded = 100'000;
+  Runs runs([&](const RunPlan& plan) {
+    plans.push_back(plan);
+    Trace trace;
+    trace.tape.lost = kNeeded - std::min(kNeeded, plan.tape_records);
+    return trace;
+  });
+  for (int i = 0; i < 2; ++i) EXPECT_EQ(runs.run({.tape_from = 0})->tape.lost, 0U);
+  EXPECT_EQ(plans.size(), 3U);
+}
+
 // The model asks whether it is captured, and then gives an output that is `factor` times eager's.
 void fork(const RunPlan& plan, Trace& trace, float factor) {
   trace.facts.asked_if_capturing = plan.role != Role::Reference;

@@ -44,7 +44,7 @@ class TapeRecorder(GraphListener):
         self._watcher = watcher
         self._steps = steps
         self._compiled = compiled
-        self._taper = core.Taper(device.index, self._is_detailed)
+        self._taper = core.Taper(device.index, plan)
         self._lines = Lines()
         self._taped: dict[int, _Graph] = {}
         self._capture: tuple[_Graph, HandingMode] | None = None
