@@ -164,6 +164,8 @@ class LiveRunner:
             run.facts.failure = describe_failure(error, run.steps.current, None)
         finally:
             trace = run.close()
+            if torch.cuda.is_initialized():
+                core.free_retired()
         return trace
 
 
