@@ -5,6 +5,7 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <utility>
 
 #include "src/median.h"
 #include "src/site_map.h"
@@ -36,14 +37,31 @@ bool is_computed(const Outcome& outcome) {
                                is_of_activation(measured.site.kind) || measured.is_far);
 }
 
+// As shares of each step's change, which is all that a wrong gradient can spoil.
+std::vector<double> limits_of_updates(const Outcomes& outcomes) {
+  std::vector<double> limits;
+  SiteMap<const Record*> latest;
+  for (const Outcome* outcome : outcomes) {
+    const Record& record = *outcome->reference;
+    if (record.site.kind != Kind::State || record.shape.empty()) continue;
+    const Record* before = std::exchange(latest.get(record.site, [] { return nullptr; }), &record);
+    const double change =
+        before != nullptr ? distance(record.fingerprint, before->fingerprint).relative() : 0;
+    if (change > 0) limits.push_back(outcome->limit / std::min(change, 1.0));
+  }
+  return limits;
+}
+
 double typical_limit(const Outcomes& outcomes) {
-  std::array<std::vector<double>, 4> limits;  // The most telling first.
+  enum : std::uint8_t { kComputed, kCopied, kUpdates, kValues, kOthers, kRanks };
+  std::array<std::vector<double>, kRanks> limits;  // The most telling first.
   for (const Outcome* outcome : outcomes) {
     const Kind kind = outcome->site().kind;
-    const std::size_t rank =
-        is_gradient(kind) ? (is_computed(*outcome) ? 0 : 1) : (kind == Kind::Value ? 2 : 3);
+    const std::size_t rank = is_gradient(kind) ? (is_computed(*outcome) ? kComputed : kCopied)
+                                               : (kind == Kind::Value ? kValues : kOthers);
     limits.at(rank).push_back(outcome->limit);
   }
+  if (limits[kComputed].empty()) limits[kUpdates] = limits_of_updates(outcomes);
   for (std::vector<double>& some : limits) {
     if (some.empty()) continue;
     return std::min(median(std::move(some), Middle::Lower), std::numeric_limits<double>::max());

@@ -151,7 +151,7 @@ TEST_F(Compare, EqualNansAndLateWatchingAreListedAsNotChecked) {
   EXPECT_TRUE(has(not_checked(), "run.watch came after a capture"));
 }
 
-TEST_F(Compare, SensitivityIsTheMedianLimitOfGradientsOrElseOfValues) {
+TEST_F(Compare, SensitivityIsTheMedianLimitOfGradientsOrElseOfUpdatesOrValues) {
   config = config_of(R"(probes: [{match: "*", tolerance: {relative: 0.5}},
       {match: fc, kinds: value, tolerance: {relative: 0.4}},
       {match: fc, kinds: grad, tolerance: {relative: 0.3}},
@@ -162,6 +162,10 @@ TEST_F(Compare, SensitivityIsTheMedianLimitOfGradientsOrElseOfValues) {
   EXPECT_EQ(measure_sensitivity(compared()), 0.2);
   for (Step& step : candidate.steps) {
     std::erase_if(step.records, [](const Record& one) { return is_gradient(one.site.kind); });
+  }
+  EXPECT_EQ(measure_sensitivity(compared()), 0.5);
+  for (Step& step : candidate.steps) {
+    std::erase_if(step.records, [](const Record& one) { return one.site.kind == Kind::State; });
   }
   EXPECT_EQ(measure_sensitivity(compared()), 0.4);
 }
