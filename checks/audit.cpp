@@ -119,6 +119,22 @@ std::optional<Root> Audit::first_difference() {
   return first_difference_ = first_root(*baseline_);
 }
 
+bool Audit::accept_by(const std::map<Site, double>& limits) {
+  constexpr double kShareOfLimit = 0.25;  // Then it passes whatever way it points.
+  baseline();
+  Comparison judged = baseline_->probed.comparison;
+  for (Outcome& outcome : judged.outcomes) {
+    const auto limit = limits.find(outcome.site());
+    if (limit == limits.end()) continue;
+    outcome.limit = limit->second;
+    if (outcome.mismatch == Mismatch::Values && outcome.error <= kShareOfLimit * outcome.limit)
+      outcome.mismatch = Mismatch::None;
+  }
+  if (judged.first_fault() != nullptr) return false;
+  baseline_->probed.comparison = std::move(judged);
+  return true;
+}
+
 void Audit::file(Finding finding) {
   finding.rank = baseline().probed.trace->facts.rank;
   casebook.findings.push_back(std::move(finding));

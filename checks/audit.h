@@ -1,6 +1,7 @@
 // An audit: the runs that its checks share, and what they have filed.
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "checks/explain/explainer.h"
@@ -31,6 +32,10 @@ class Audit {
   // The first that rounding does not explain. The first call may take noise runs, and then ends the
   // life of all roots and outcomes from before it.
   std::optional<Root> first_difference();
+
+  // Takes the candidate's differences for rounding if none is larger than its site's noise was in
+  // another audit. Returns whether it did. It comes before any check.
+  bool accept_by(const std::map<Site, double>& limits);
 
   // A finding of this rank.
   void file(Finding finding);

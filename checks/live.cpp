@@ -1,6 +1,7 @@
 #include "checks/live.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "checks/compare/steps.h"
 #include "src/text.h"
@@ -10,8 +11,9 @@ namespace {
 
 class Live {
  public:
-  Live(const Config& config, const Runner& runner, const History& history)
+  Live(const Config& config, const Runner& runner, const History& history, KnownRounding& known)
       : history_(history),
+        known_(known),
         audit_(config, [&](const RunPlan& plan) { return adjusted(runner(plan)); },
                {.has_other_reference = true}) {}
 
@@ -22,7 +24,9 @@ class Live {
           {"the two steps draw other random numbers",
            "for compiled code, set torch._inductor.config.fallback_random before it is compiled"});
     } else {
+      const bool is_known = is_known_rounding();
       run_checks(audit_);
+      if (!is_known) remember();
     }
     reword_obstacles();
     for (Finding& finding : casebook.findings) {
@@ -37,6 +41,26 @@ class Live {
   }
 
  private:
+  bool is_known_rounding() {
+    constexpr int kMostUses = 9;  // Rounding changes as a model learns.
+    if (!first_root(audit_.baseline())) return true;
+    return ++known_.uses <= kMostUses && audit_.accept_by(known_.limits);
+  }
+
+  void remember() {
+    known_ = {};
+    if (!audit_.casebook.findings.empty() || !audit_.casebook.obstacles.empty()) return;
+    for (const Outcome& outcome : audit_.baseline().probed.comparison.outcomes) {
+      const std::optional<Tolerance> tolerance = select(audit_.config, outcome.site());
+      if (outcome.before_step || !std::isfinite(outcome.limit) || !tolerance ||
+          tolerance->mode != Tolerance::Mode::Auto) {
+        continue;
+      }
+      double& least = known_.limits.try_emplace(outcome.site(), outcome.limit).first->second;
+      least = std::min(least, outcome.limit);
+    }
+  }
+
   // Gradients that no update has used are a step's work, and no leftovers.
   std::optional<Trace> adjusted(std::optional<Trace> trace) {
     if (!trace || trace->steps.empty()) return trace;
@@ -116,6 +140,7 @@ class Live {
   }
 
   const History& history_;
+  KnownRounding& known_;
   std::optional<bool> updates_;  // Whether the first reference run makes or skips an update.
   std::size_t tried_ = 0;
   Audit audit_;
@@ -123,8 +148,9 @@ class Live {
 
 }  // namespace
 
-Report audit_live(const Config& config, const Runner& runner, const History& history) {
-  return Live(config, runner, history).run();
+Report audit_live(const Config& config, const Runner& runner, const History& history,
+                  KnownRounding& known) {
+  return Live(config, runner, history, known).run();
 }
 
 }  // namespace gradaudit

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -27,7 +28,14 @@ struct History {
   std::function<void()> note_leak;  // Told that the reference changes what is not put back.
 };
 
+// What noise runs have shown in an earlier check. They take most of a check's time.
+struct KnownRounding {
+  std::map<Site, double> limits;
+  int uses = 0;
+};
+
 // The runner's first candidate is the live step. No run has probes in its modules.
-Report audit_live(const Config& config, const Runner& runner, const History& history);
+Report audit_live(const Config& config, const Runner& runner, const History& history,
+                  KnownRounding& known);
 
 }  // namespace gradaudit

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -25,7 +26,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def of_checks() -> None:
-    """With torch's default kernels, whose atomics make each check measure rounding too."""
+    """With torch's default kernels, whose atomics make a check measure rounding too."""
     run = PlainRun(graphed=True)
     with run.device:
         model = GPT(GPT2_124M)
@@ -36,15 +37,23 @@ def of_checks() -> None:
         eager(*batch)
 
     step = gradaudit.guard(run.capture(eager), reference=reference, watch=[model, optimizer])
-    batch = next(batches(GPT2_124M, 1, run.device))
-    plain = statistics.median(seconds(lambda: step(*batch)) for _ in range(40))
-    checks = [seconds(lambda: (step.check_next(), step(*batch))) for _ in range(4)]
+    data = batches(GPT2_124M, 60, run.device)
+
+    def timed() -> float:
+        return seconds(partial(step, *next(data)))
+
+    plain = statistics.median(timed() for _ in range(40))
+    checks = []
+    for _ in range(10):
+        step.check_next()
+        checks.append(timed())
     for report in step.reports:
         report.assert_ok()
-    more = statistics.median(checks) - plain
+    more = statistics.mean(checks) - plain
     print(
         f"GPT-2 124M guarded: a step {1e3 * plain:.1f} ms, a check {1e3 * more:.0f} ms more; at "
-        f"every={EVERY}, {1 + more / (EVERY * plain):.4f}x; sensitivity {report.sensitivity:.1e}"
+        f"every={EVERY}, {1 + more / (EVERY * plain):.4f}x; sensitivity {report.sensitivity:.1e}; "
+        f"each: {[round(1e3 * one) for one in checks]}"
     )
 
 

@@ -25,6 +25,8 @@ void bind_live(py::module_& module) {
         return drift;
       }));
 
+  py::class_<KnownRounding>(module, "KnownRounding").def(py::init<>());
+
   module.def("without_probes", [](const RunPlan& plan) {
     return RunPlan{.role = Role::Bare, .keep = plan.keep, .limits = plan.limits};
   });
@@ -32,16 +34,17 @@ void bind_live(py::module_& module) {
 
   module.def("audit_live", [](const Config& config, const py::function& run,
                               const py::function& draws_otherwise, const py::function& drifts,
-                              const py::function& moved, const py::function& note_leak) {
+                              const py::function& moved, const py::function& note_leak,
+                              KnownRounding& known) {
     const auto runner = [&run](const RunPlan& plan) -> std::optional<Trace> {
       const py::object trace = run(py::cast(plan, py::return_value_policy::copy));
       return trace.is_none() ? std::nullopt : std::optional(taken(trace));
     };
-    return audit_live(
-        config, runner,
-        {[&] { return draws_otherwise().cast<bool>(); },
-         [&] { return drifts().cast<std::vector<Drift>>(); },
-         [&] { return moved().cast<std::set<std::string>>(); }, [&] { note_leak(); }});
+    return audit_live(config, runner,
+                      {[&] { return draws_otherwise().cast<bool>(); },
+                       [&] { return drifts().cast<std::vector<Drift>>(); },
+                       [&] { return moved().cast<std::set<std::string>>(); }, [&] { note_leak(); }},
+                      known);
   });
 }
 

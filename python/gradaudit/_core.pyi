@@ -414,6 +414,9 @@ class Drift:
 
 def without_probes(plan: RunPlan, /) -> RunPlan: ...
 def wants_values(plan: RunPlan, /) -> bool: ...
+
+class KnownRounding: ...
+
 def audit_live(
     config: Config,
     run: Callable[[RunPlan], Trace | None],
@@ -421,6 +424,7 @@ def audit_live(
     drifts: Callable[[], list[Drift]],
     moved: Callable[[], set[str]],
     note_leak: Callable[[], None],
+    known: KnownRounding,
     /,
 ) -> Report: ...
 

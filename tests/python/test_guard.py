@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradaudit
+from gradaudit._native import core
 from gradaudit._run.snapshot import memory
 from gradaudit._torch import patching
 from loops import adam, batches, mlp, sgd
@@ -425,3 +426,49 @@ def test_every_check_goes_to_tensorboard(tmp_path):
     events = EventAccumulator(str(tmp_path)).Reload()
     assert [(one.step, one.value) for one in events.Scalars("sites/differing")] == [(2, 0), (4, 0)]
     assert [one.step for one in events.Tensors("report/text_summary")] == [2, 4]
+
+
+def rounding_otherwise(parts, factor):
+    def fast(x, y):
+        parts.optimizer.zero_grad()
+        loss = F.cross_entropy(parts.model(x * (1 + 1e-7)), y)
+        (loss * factor()).backward()
+        parts.optimizer.step()
+        return loss.detach()
+
+    return fast
+
+
+def test_later_checks_take_their_limits_from_an_earlier_one_until_something_exceeds_them():
+    parts, runs = training(), itertools.count()
+    parts.factor = 1
+
+    def reference(x, y):
+        next(runs)
+        return parts.eager(x, y)
+
+    fast = rounding_otherwise(parts, lambda: parts.factor)
+    watch = [parts.model, parts.optimizer]
+    step = gradaudit.guard(fast, reference=reference, watch=watch, every=1, on_failure=id)
+    batch = next(batches("cpu", rows=64))
+    for _ in range(2):
+        step(*batch)
+    before = next(runs)
+    for _ in range(3):
+        step(*batch)
+    assert next(runs) - before == 1 + 3
+    assert all(r.verdict == "pass" and r.sensitivity > 0 for r in step.reports)
+    parts.factor = 1 + 3 * step.reports[-1].sensitivity
+    step(*batch)
+    assert step.reports[-1].verdict == "fail"
+
+
+@pytest.mark.cuda
+def test_checks_leave_no_memory_on_the_device():
+    parts = training("cuda")
+    step = gradaudit.guard(parts.eager, reference=parts.eager, watch=parts.model, every=1)
+    held = []
+    for batch in batches("cuda"):
+        step(*batch)
+        held.append(core.device_bytes())
+    assert max(held) <= held[0]

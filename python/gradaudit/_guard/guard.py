@@ -75,6 +75,7 @@ class Guard(Generic[_Arguments, _Result]):
         self._policy = policy
         self._config = policy.new_config()
         self._history = History()
+        self._rounding = core.KnownRounding()
         self._calls = 0
         self._due = policy.every  # The next call to check,
         self._next = 0  # and the next that is more than passed on.
@@ -195,7 +196,7 @@ class Guard(Generic[_Arguments, _Result]):
             call.has_leaked = True
 
         result = core.audit_live(
-            self._config, run, runner.draws_otherwise, drifts, moved, note_leak
+            self._config, run, runner.draws_otherwise, drifts, moved, note_leak, self._rounding
         )
         names = name_of_function(call.fast), name_of_function(call.reference), torch.__version__
         result.set_subject(*map(source.encodable, names))
