@@ -37,7 +37,7 @@ def test_the_sample_configs_are_valid():
 
 
 def run_block(page, **names):
-    [code] = blocks(f"docs/{page}.md", "python")
+    code = blocks(f"docs/{page}.md", "python")[0]
     exec(code, names := {"gradaudit": gradaudit, "torch": torch, **names})
     return names
 

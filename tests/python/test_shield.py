@@ -211,6 +211,7 @@ def test_a_stopped_audit_leaves_no_process_and_no_file(ending, status, tmp_path)
         "import os, time\nprint(os.getpid(), flush=True)\ntime.sleep(600)"
     )
     command = [sys.executable, "-m", "gradaudit", "run", "--device", "cpu", "train.py"]
+    command = ["env", "--default-signal=INT", *command]  # A shell's background job ignores it.
     with subprocess.Popen(
         command, cwd=tmp_path, env={**os.environ, "TMPDIR": str(scratch)}
     ) as audit:

@@ -53,7 +53,8 @@ class History:
 
 
 def _objects_of(call: LiveCall) -> Objects:
-    return Objects([call.watch, call.reference], Reach(leaves_alone=call.reach.leaves_alone))
+    reach = Reach(leaves_alone=call.reach.leaves_alone)
+    return Objects([call.watch, call.reference], reach, with_arrays=False)
 
 
 def _settings_in(objects: Objects, call: LiveCall) -> Iterator[_Setting]:

@@ -49,15 +49,16 @@ class Objects:
     user's own functions and classes. Iterators and other libraries' objects may be tied to a file
     or a process that has moved on, so they are left alone."""
 
-    def __init__(self, roots: Iterable[Any], reach: Reach) -> None:
+    def __init__(self, roots: Iterable[Any], reach: Reach, *, with_arrays: bool = True) -> None:
         self.tensors: list[torch.Tensor] = []
         self.modules: list[torch.nn.Module] = []
         self.optimizers: list[Optimizer] = []
         self._undos: list[Undo] = []
+        passed_over = _ATOMS if with_arrays else {*_ATOMS, np.ndarray}
         seen = {id(thing): thing for thing in reach.leaves_alone}
         waiting = deque([*roots, *reach.changes])
         while waiting:
-            if type(value := waiting.popleft()) not in _ATOMS and id(value) not in seen:
+            if type(value := waiting.popleft()) not in passed_over and id(value) not in seen:
                 seen[id(value)] = value
                 waiting += self._enter(value)
 
