@@ -23,7 +23,8 @@ class GuardCallback(TrainerGuard, TrainerCallback):  # type: ignore[misc]
         if refusal := _refusal(trainer):
             warn(f"this run is not guarded, since the state of {refusal} could not be put back")
         else:
-            self._begin(state.global_step, trainer.training_step, [trainer.model])
+            step = trainer.training_step  # In the reference, compiled code runs eagerly.
+            self._begin(state.global_step, step, step, [trainer.model])
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self._is_due(state.global_step):

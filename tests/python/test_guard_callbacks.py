@@ -69,28 +69,31 @@ def with_trainer(callbacks, folder, spoiled_from=None, resume=None):
     return trainer.model.state_dict(), (trainer.tokens, trainer.seen, losses)
 
 
-def with_lightning(callbacks, folder, spoiled_from=None, package="lightning", is_manual=False):
+def with_lightning(
+    callbacks, folder, spoiled_from=None, package="lightning", manual_every=None, skips=False
+):
     lightning = importlib.import_module(package)
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.automatic_optimization = not is_manual
+            self.automatic_optimization = not manual_every
             self.net = Net()
             self.net.compile(backend="aot_eager")
             self.losses = []
 
-        def training_step(self, batch):
+        def training_step(self, batch, number):
             self.net.spoiled.fill_(self.global_step >= (spoiled_from or 99))
             loss = self.net(**batch)["loss"]
             self.log("loss", loss, on_epoch=True, reduce_fx="sum")
             self.losses.append(loss.item())
-            if is_manual:
-                self.optimizers().zero_grad()
+            if manual_every:
                 self.manual_backward(loss)
+            if manual_every and (number + 1) % manual_every == 0:
                 self.optimizers().step()
+                self.optimizers().zero_grad()
                 self.lr_schedulers().step()
-            return loss
+            return None if skips and number % 2 else loss
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
@@ -101,7 +104,7 @@ def with_lightning(callbacks, folder, spoiled_from=None, package="lightning", is
         default_root_dir=folder,
         accelerator="cpu",
         max_steps=10,
-        accumulate_grad_batches=1 if is_manual else 2,
+        accumulate_grad_batches=1 if manual_every else 2,
         enable_progress_bar=False,
         callbacks=callbacks,
     )
@@ -113,7 +116,7 @@ def with_lightning(callbacks, folder, spoiled_from=None, package="lightning", is
 TRAINERS = {
     "Trainer": ("huggingface", with_trainer, {}),
     "Lightning": ("lightning", with_lightning, {}),
-    "manual": ("lightning", with_lightning, {"is_manual": True}),
+    "manual": ("lightning", with_lightning, {"manual_every": 1}),
     "pytorch_lightning": ("pytorch_lightning", with_lightning, {"package": "pytorch_lightning"}),
 }
 
@@ -134,6 +137,22 @@ def test_a_late_fault_is_reported_and_the_run_is_as_without_the_guard(name, tmp_
     expected, own_notes = train([], tmp_path / "plain", 7, **options)
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
     assert notes == own_notes
+
+
+def test_with_manual_optimization_each_micro_batch_is_checked_up_to_the_update(tmp_path):
+    callback = callback_of("lightning", every=6)
+    with_lightning([callback], tmp_path, manual_every=2)
+    assert [report.verdict for report in callback.reports] == ["pass", "pass"]
+    assert "test_guard_callbacks.py:with_lightning.<locals>.Module.training_step" in str(
+        callback.reports[0]
+    )
+
+
+def test_a_step_without_a_backward_is_no_pass(tmp_path):
+    callback = callback_of("lightning", every=6)
+    with pytest.warns(gradaudit.GuardWarning, match="training_step returned None"):
+        with_lightning([callback], tmp_path, 1, skips=True)
+    assert not callback.reports
 
 
 def test_a_resumed_run_checks_the_same_steps(tmp_path):

@@ -1,6 +1,7 @@
 """Names the audited loops for the report."""
 
 import shlex
+import inspect
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,7 @@ def name_of_function(loop: Any) -> str:
         arguments = ", ".join([*map(_of_argument, loop.args), *keywords])
         return f"{name_of_function(loop.func)}({arguments})"
     name = getattr(loop, "__qualname__", type(loop).__qualname__)
-    code = getattr(loop, "__code__", None)
+    code = getattr(inspect.unwrap(loop), "__code__", None)
     return f"{source.shown(code.co_filename)}:{name}" if code else name
 
 

@@ -1,12 +1,15 @@
 """The hooks of Lightning's callback, for both of its packages."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
+from gradaudit._errors import ConfigError
 from gradaudit._guard.policy import warn
 from gradaudit._guard.trainers import TrainerGuard
 from gradaudit._run.snapshot.objects import Reach
 
+_MOST_MICRO_BATCHES = 64
 _UNSUPPORTED = {"DeepSpeedStrategy": "DeepSpeed", "FSDPStrategy": "FSDP1"}
 
 
@@ -17,11 +20,14 @@ class LightningHooks(TrainerGuard):
             if refusal := _UNSUPPORTED.get(kind.__name__):
                 warn(f"this run is not guarded, since the state of {refusal} could not be put back")
                 return
+        steps: tuple[Callable[..., Any], ...]
         if module.automatic_optimization:
-            self._begin(trainer.global_step, _call, [module])
+            steps, watch = (_call, _call_with_backward), [module]
         else:
-            step = trainer.strategy.training_step
-            self._begin(trainer.global_step, step, [module, *trainer.optimizers])
+            steps, watch = (trainer.strategy.training_step,) * 2, [module, *trainer.optimizers]
+        fast, reference = (_named_as(module.training_step, step) for step in steps)
+        self._begin(trainer.global_step, fast, reference, watch)
+        self._checks_without_update = 0
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
         if not self._is_due(step := trainer.global_step):
@@ -34,7 +40,13 @@ class LightningHooks(TrainerGuard):
 
         def stepping(*args: Any, **kwargs: Any) -> Any:
             reach = Reach((*changes, trainer.lr_scheduler_configs), (self,))
-            return self._check(step, reach, *args, **kwargs)
+            result = self._check(step, reach, *args, **kwargs)
+            # Nothing tells beforehand which micro-batch makes the update.
+            has_updated = trainer.global_step > step
+            self._checks_without_update = 0 if has_updated else self._checks_without_update + 1
+            if self._checks_without_update % _MOST_MICRO_BATCHES:
+                self.check_next()
+            return result
 
         def updating(optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
             def checking() -> Any:
@@ -59,3 +71,14 @@ class LightningHooks(TrainerGuard):
 
 def _call(closure: Callable[[], Any]) -> Any:
     return closure()
+
+
+def _call_with_backward(closure: Callable[[], Any]) -> Any:
+    if (loss := closure()) is None:
+        raise ConfigError("training_step returned None, so there was no backward")
+    return loss
+
+
+def _named_as(users: Callable[..., Any], step: Callable[..., Any]) -> Callable[..., Any]:
+    """For the reports."""
+    return wraps(users)(lambda *args, **kwargs: step(*args, **kwargs))

@@ -37,10 +37,11 @@ class TrainerGuard:
         """Checks the next step too."""
         self._is_asked = True
 
-    def _begin(self, step: int, call: Callable[..., Any], watch: list[Any]) -> None:
-        """`call` is its own reference, in which compiled code runs eagerly."""
+    def _begin(
+        self, step: int, fast: Callable[..., Any], reference: Callable[..., Any], watch: list[Any]
+    ) -> None:
         self._release()
-        self._guard = Guard(call, call, [("", thing) for thing in watch], self._policy)
+        self._guard = Guard(fast, reference, [("", thing) for thing in watch], self._policy)
         self._due = self._multiple_from(max(step, 1))
 
     def _is_due(self, step: int) -> bool:
