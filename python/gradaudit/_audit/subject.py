@@ -1,7 +1,7 @@
 """Names the audited loops for the report."""
 
-import shlex
 import inspect
+import shlex
 from functools import partial
 from typing import Any
 
