@@ -13,7 +13,7 @@ struct WeakSite {
   double limit = 0;
 };
 
-// The relative error that half of the compared gradients (values, if there are none) would have
+// The relative error that half of the compared gradients (or else updates, or values) would have
 // shown. If some steps were judged locally, it is of those, and of the gradients that they compute.
 double measure_sensitivity(const Comparison& comparison);
 
