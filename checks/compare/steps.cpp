@@ -5,6 +5,8 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "checks/compare/alignment.h"
+
 namespace gradaudit {
 namespace {
 
@@ -67,11 +69,10 @@ bool makes_no_update(const Trace& trace, const Step& step) {
 
 bool are_identical(const Trace& one, const Trace& other) {
   const auto essence = [](const Record& record) {
-    return std::tuple(record.fingerprint.hash, record.site.kind, record.dtype,
-                      record.site.name.size());
+    return std::tie(record.fingerprint.hash, record.dtype, record.shape);
   };
   const auto are_equal = [&](const std::vector<Record>& some, const std::vector<Record>& others) {
-    return std::ranges::equal(some, others, {}, essence, essence);
+    return have_same_sites(some, others) && std::ranges::equal(some, others, {}, essence, essence);
   };
   return are_equal(one.start, other.start) &&
          std::ranges::equal(one.steps, other.steps, are_equal, &Step::records, &Step::records);
