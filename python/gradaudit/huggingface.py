@@ -7,7 +7,6 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from gradaudit._errors import ConfigError
-from gradaudit._guard.policy import warn
 from gradaudit._guard.trainers import TrainerGuard
 from gradaudit._run.snapshot.objects import Reach
 
@@ -21,7 +20,7 @@ class GuardCallback(TrainerGuard, TrainerCallback):  # type: ignore[misc]
         self._end()
         trainer = self._trainer()
         if refusal := _refusal(trainer):
-            warn(f"this run is not guarded, since the state of {refusal} could not be put back")
+            self._refuse(refusal)
         else:
             step = trainer.training_step  # In the reference, compiled code runs eagerly.
             self._begin(state.global_step, step, step, [trainer.model])

@@ -102,7 +102,7 @@ class Guard(Generic[_Arguments, _Result]):
     def _attend(self, number: int, call: LiveCall) -> Any:
         is_due = number >= self._due and not internals.is_really_capturing()
         if is_due:
-            self._due = (number // self._policy.every + 1) * self._policy.every
+            self._due = self._policy.multiple_after(number)
         self._next = number + 1 if number + 1 < _EARLY_CALLS else self._due
         if number < _EARLY_CALLS:
             with suppress(Exception):  # A report would only lack its cause.

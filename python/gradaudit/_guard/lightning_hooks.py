@@ -5,7 +5,6 @@ from functools import wraps
 from typing import Any
 
 from gradaudit._errors import ConfigError
-from gradaudit._guard.policy import warn
 from gradaudit._guard.trainers import TrainerGuard
 from gradaudit._run.snapshot.objects import Reach
 
@@ -18,7 +17,7 @@ class LightningHooks(TrainerGuard):
         self._end()
         for kind in type(trainer.strategy).__mro__:
             if refusal := _UNSUPPORTED.get(kind.__name__):
-                warn(f"this run is not guarded, since the state of {refusal} could not be put back")
+                self._refuse(refusal)
                 return
         steps: tuple[Callable[..., Any], ...]
         if module.automatic_optimization:

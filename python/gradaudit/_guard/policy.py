@@ -58,6 +58,9 @@ class Policy:
         read_config(None, {"check": "parity", "backend": "eager", "compile": None}, config)
         return config
 
+    def multiple_after(self, number: int) -> int:
+        return (number // self.every + 1) * self.every
+
     def deliver(self, report: Report) -> None:
         self.reports.append(report)
         del self.reports[:-_REPORTS_KEPT]

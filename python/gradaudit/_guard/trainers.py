@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from gradaudit._guard.guard import Guard
-from gradaudit._guard.policy import Folder, OnFailure, Policy
+from gradaudit._guard.policy import Folder, OnFailure, Policy, warn
 from gradaudit._report.report import Report
 from gradaudit._run.snapshot.objects import Reach
 from gradaudit._torch.patching import patched
@@ -24,7 +24,7 @@ class TrainerGuard:
     ) -> None:
         self._policy = Policy(every, on_failure, tensorboard, settings)
         self._guard: Guard[..., Any] | None = None
-        self._patch: ExitStack | None = None
+        self._patch = ExitStack()
         self._due = every
         self._is_asked = False
 
@@ -40,9 +40,11 @@ class TrainerGuard:
     def _begin(
         self, step: int, fast: Callable[..., Any], reference: Callable[..., Any], watch: list[Any]
     ) -> None:
-        self._release()
         self._guard = Guard(fast, reference, [("", thing) for thing in watch], self._policy)
-        self._due = self._multiple_from(max(step, 1))
+        self._due = self._policy.multiple_after(max(step - 1, 0))
+
+    def _refuse(self, holder: str) -> None:
+        warn(f"this run is not guarded, since the state of {holder} could not be put back")
 
     def _is_due(self, step: int) -> bool:
         if self._guard is None or self._guard.has_given_up:
@@ -52,23 +54,17 @@ class TrainerGuard:
     def _check(self, step: int, reach: Reach, *args: Any, **kwargs: Any) -> Any:
         assert self._guard is not None
         self._release()
-        self._due, self._is_asked = self._multiple_from(step + 1), False
+        self._due, self._is_asked = self._policy.multiple_after(step), False
         return self._guard.check_as(step, reach, *args, **kwargs)
 
     def _intercept(self, owner: object, name: str, checking: Callable[..., Any]) -> None:
         """Until the check begins, so that other steps run no code of ours."""
         self._release()
-        self._patch = ExitStack()
         self._patch.enter_context(patched(owner, name, checking))
 
     def _release(self) -> None:
-        if self._patch is not None:
-            self._patch.close()
-            self._patch = None
+        self._patch.close()
 
     def _end(self) -> None:
         self._release()
         self._guard = None
-
-    def _multiple_from(self, step: int) -> int:
-        return -(-step // self._policy.every) * self._policy.every
