@@ -36,8 +36,9 @@ def test_the_sample_configs_are_valid():
         assert (path.parent / config.train.text.partition(":")[0]).is_file()
 
 
-def run_block(page, **names):
-    code = blocks(f"docs/{page}.md", "python")[0]
+def run_block(page, count=1, **names):
+    code, *others = blocks(f"docs/{page}.md", "python")
+    assert 1 + len(others) == count
     exec(code, names := {"gradaudit": gradaudit, "torch": torch, **names})
     return names
 
@@ -70,7 +71,7 @@ def test_the_guard_example():
         model(x).sum().backward()
 
     names = {"fast_step": step, "plain_step": step, "loader": torch.ones(1001, 2)}
-    (report,) = run_block("guard", model=model, optimizer=optimizer, **names)["step"].reports
+    (report,) = run_block("guard", 2, model=model, optimizer=optimizer, **names)["step"].reports
     report.assert_ok()
 
 
