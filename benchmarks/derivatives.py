@@ -75,6 +75,7 @@ def run_part(job: tuple[str, str, str, int, bool]) -> list[Result]:
     torch.set_num_threads(1)
     results = []
     for subject in _subjects(source, dtype, device, part):
+        torch.manual_seed(0)
         if source == "operators" and not _is_fit(subject):
             continue
         for fault in (None, *opaque.FAULTS):

@@ -148,34 +148,70 @@ def test_a_backward_that_takes_every_incoming_gradient_for_one_fails():
     assert gradaudit.check_derivative(function, draw(8, 8)).verdict == "fail"
 
 
-def test_one_function_takes_at_most_30_calls():
+def calls_of(function, *inputs):
     calls = []
 
-    def counted(x, weight):
+    def counted(*given):
         calls.append("forward")
-        result = F.rms_norm(x, (768,), weight)
+        result = function(*given)
         result.register_hook(lambda _: calls.append("backward"))
         return result
 
-    x, weight = draw(2048, 768, dtype=torch.bfloat16), torch.ones(768, dtype=torch.bfloat16)
-    gradaudit.check_derivative(counted, x, weight.requires_grad_()).assert_ok()
-    assert len(calls) <= 30
+    gradaudit.check_derivative(counted, *inputs).assert_ok()
+    return calls
 
 
-@pytest.mark.parametrize(("name", "forwards"), [("layer_norm", 24), ("attention", 28)])
+def wide_layer_norm(x, weight, bias):
+    return F.layer_norm(x.float(), (768,), weight.float(), bias.float()).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("function", "means_and_spreads"),
+    [
+        (lambda x, weight: F.rms_norm(x, (768,), weight), [(1, 0)]),
+        (wide_layer_norm, [(1, 0), (0, 0)]),
+        (wide_layer_norm, [(1, 0.1), (0, 0.02)]),
+        (lambda x, bias: F.gelu(x + bias), [(0, 0.02)]),
+    ],
+    ids=["rms norm", "new layer norm", "trained layer norm", "small bias"],
+)
+def test_one_function_takes_at_most_30_calls(function, means_and_spreads):
+    x = draw(2048, 768, dtype=torch.bfloat16)
+    vectors = [
+        (mean + spread * draw(768)).bfloat16().detach().requires_grad_()
+        for mean, spread in means_and_spreads
+    ]
+    assert len(calls_of(function, x, *vectors)) <= 30
+
+
+@pytest.mark.parametrize(("name", "forwards"), [("layer_norm", 22), ("attention", 28)])
 def test_the_calls_of_a_large_function_with_three_inputs(name, forwards):
     subject = kernel(name, "cpu", rows=2048, width=768)
-    calls = []
-
-    def counted(*inputs):
-        calls.append("forward")
-        result = subject.function(*inputs)
-        result.register_hook(lambda _: calls.append("backward"))
-        return result
-
-    gradaudit.check_derivative(counted, *subject.inputs).assert_ok()
+    calls = calls_of(subject.function, *subject.inputs)
     assert calls.count("forward") <= forwards
     assert calls.count("backward") <= 5
+
+
+def test_a_tiny_layer_scale_is_tried_only_once():
+    gain = torch.full([768], 1e-5, dtype=torch.bfloat16, requires_grad=True)
+    calls = calls_of(lambda x, g: x + g * x.tanh(), draw(2048, 768, dtype=torch.bfloat16), gain)
+    assert calls.count("forward") <= 25
+    assert calls.count("backward") <= 6
+
+
+def test_a_small_bias_does_not_drown_results_that_are_small_too():
+    x, bias = ((0.02 * draw(*s)).bfloat16().detach().requires_grad_() for s in ([512, 256], [256]))
+    gradaudit.check_derivative(torch.add, x, bias).assert_ok()
+
+
+def test_a_backward_that_forgets_a_small_bias_fails():
+    def forgetful(x, bias):
+        without = F.gelu(x + (bias - bias.detach()))
+        return F.gelu(x + bias).detach() + (without - without.detach())
+
+    bias = (0.02 * draw(256)).bfloat16().detach().requires_grad_()
+    x = draw(512, 256, dtype=torch.bfloat16)
+    assert gradaudit.check_derivative(forgetful, x, bias).verdict == "fail"
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

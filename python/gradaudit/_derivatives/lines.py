@@ -43,6 +43,7 @@ class Line:
         )
         self._known = {0: middle}
         self.responses: list[Response] = []
+        self.is_straight = False
 
     def draw_if_straight(self) -> bool:
         """From its ends alone, if all that lies between them and the middle is rounding."""
@@ -60,11 +61,12 @@ class Line:
         for middle, (back, ahead) in zip(self._middle, changes, strict=True):
             slope = (ahead - back) / 4
             self.responses.append(self._response(middle, slope, slope, (ahead + back) * scale))
+        self.is_straight = True
         return True
 
     def draw(self) -> None:
         """From five points."""
-        self.responses = []
+        self.responses, self.is_straight = [], False
         for middle, *around in self._along(0, -2, -1, 1, 2):
             far_back, back, ahead, far_ahead = _changes(middle, *around)
             near, far = (ahead - back) / 2, (far_ahead - far_back) / 4

@@ -15,6 +15,8 @@ from gradaudit._native import core
 
 Layouts = list[tuple[int, ...] | None]  # The strides of each result's incoming gradient.
 
+SMALL = 1 << 16  # Elements. A trial of so few costs little, and says little.
+_MOST_OF_A_KERNEL = 6  # Inputs. In a model, large biases would add up from layer to layer.
 _MOST_ON_HOST = 1 << 26  # Numbers of inputs and results. Trials take about 100 bytes for each.
 
 
@@ -32,18 +34,50 @@ class Point:
         self._layouts = layouts
         self.missing: set[int] = set()
         self.unwritten: dict[int, core.Portion] = {}
-        self.start = {index: nearby(tensor, self.dice) for index, tensor in inputs.items()}
+        self.start = inputs
         self.middle: Tensors = []
         self._is_sharpened = False
-        self.first = self._look()
-        if any(x is not inputs[i] for i, x in self.start.items()) and not _are_finite(self.middle):
-            self.start = inputs
-            self.first = self._look()
-        self.steppers = {index: Stepper(tensor) for index, tensor in self.start.items()}
+        self.first = self._look_at({i: nearby(x, self.dice) for i, x in inputs.items()}, inputs)
         dtypes = [t.dtype for t in (*inputs.values(), *self.middle)]
         self.eps = max(torch.finfo(d).eps for d in (*dtypes, *function.autocast.values()))
         # A right backward may hold a constant such as 1 / sqrt(d) in its own type, or use TF32.
         self.floor = max(self.eps, 1e-5 if self.eps < 1e-10 else 2e-3)
+        if grown := self._grown_vectors(inputs):
+            self.first = self._look_at(self.start | grown, self.start)
+        self.steppers = {index: Stepper(tensor) for index, tensor in self.start.items()}
+
+    def _look_at(self, start: Steps, otherwise: Steps) -> tuple[Tensors, Steps]:
+        """`otherwise` serves where the results at `start` are not finite."""
+        self.start = start
+        first = self._look()
+        if _are_finite(self.middle) or all(x is otherwise[i] for i, x in start.items()):
+            return first
+        self.start = otherwise
+        return self._look()
+
+    def _grown_vectors(self, inputs: Steps) -> Steps:
+        """In 16 bits, steps of a small bias vanish in the results. Finding that out by trials would
+        double the calls of a large function, so it grows until it weighs about as much as they."""
+        is_large = any(x.numel() > SMALL for x in inputs.values())
+        if self.eps < 5e-4 or not is_large or len(inputs) > _MOST_OF_A_KERNEL:
+            return {}
+        grown = {}
+        for index, x in self.start.items():
+            # The user's numbers of one sign may be rates, on which the other gradients rely.
+            is_free = x is not inputs[index] or x.min() < 0 < x.max()
+            if is_free and x.numel() in x.shape and (room := room_to_grow(x)) > 2:
+                weight = self.reach({index: x.abs() * self.first[1][index].sign()})
+                if 0 < weight < 0.25:
+                    grown[index] = x * min(2.0 ** -math.floor(math.log2(weight)), room)
+        return grown
+
+    def reach(self, steps: Steps) -> float:
+        """By what share of their size the results move, if the first gradients are right."""
+        broad, gradients = self.first
+        change = sum(float((gradients[index] * step).sum()) for index, step in steps.items())
+        pairs = zip(broad, self.middle, strict=True)
+        size = sum(float((widened(given) * result).abs().nansum()) for given, result in pairs)
+        return change / (size or math.inf)
 
     def enlarged(self, indices: list[int]) -> tuple["Point | None", list[int]]:
         """A point at which those of the inputs that are small have a usual size, and which they

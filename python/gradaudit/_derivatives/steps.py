@@ -57,7 +57,7 @@ def room_to_grow(tensor: torch.Tensor) -> float:
     """A power of two. Numbers of one sign may be rates or probabilities, and stay below 1."""
     least, most = map(float, torch.aminmax(tensor))
     room = (4 if least < 0 < most else 1) / (max(-least, most) or math.inf)
-    return 2.0 ** min(math.floor(math.log2(room)), 12) if room >= 2 else 1
+    return 2.0 ** min(math.floor(math.log2(room)), 20) if room >= 2 else 1
 
 
 class Stepper:

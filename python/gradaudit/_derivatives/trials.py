@@ -9,8 +9,7 @@ import torch
 from gradaudit._derivatives import parts
 from gradaudit._derivatives.function import Tensors
 from gradaudit._derivatives.lines import Line, Steps
-from gradaudit._derivatives.point import Point
-from gradaudit._derivatives.steps import widened
+from gradaudit._derivatives.point import SMALL, Point
 from gradaudit._native import core
 
 Direction = core.Direction
@@ -19,7 +18,6 @@ _MOST_GROUPS = 12  # More inputs are stepped several at a time.
 _MOST_GROUPS_IF_COMPILED = 3  # That is often a whole model.
 _MOST_HELD = 1 << 25  # Numbers of results, over all lines that wait for one backward.
 _LARGEST_SHARE = 1 / 8
-_SMALL = 1 << 16  # Elements. A trial of so few costs little, and says little.
 _FEW = 16  # Numbers of results, as of a loss. One trial then says little of a gradient's direction.
 _MOST_ROUNDS = 8
 _SHARP = 0.015
@@ -221,6 +219,8 @@ class Examination:
         blur, is_curved = _blur(*best)
         for change in (1 / factor, factor) if is_curved else (factor, 1 / factor):
             share = best[0].share
+            if change < 1 and best[0].is_straight:
+                continue
             while blur > goal and least <= share * change < 0.9 * _LARGEST_SHARE * factor:
                 is_far = change > 1 and not is_curved and 2 * goal < blur < math.inf
                 share = min(share * (4 if is_far and _is_level(*best) else change), _LARGEST_SHARE)
@@ -238,14 +238,15 @@ class Examination:
     def _steepest_share(self, group: _Group, usual: float) -> float:
         """A first guess, from how far the gradient says that the results will move."""
         if group.is_straight:
-            return _LARGEST_SHARE
-        broad, gradients = self._point.first
-        steps = self._steps(group, Direction.STEEPEST, usual)
-        change = sum(float((gradients[index] * step).sum()) for index, step in steps.items())
-        pairs = zip(broad, self._point.middle, strict=True)
-        size = sum(float((widened(given) * result).abs().nansum()) for given, result in pairs)
-        is_far = change > 1.4 * usual * size and usual / 2 >= self._least_share(group)
-        return usual / 2 if is_far else usual
+            # A weight is linear, but what a norm takes only seems so in a random direction.
+            count = sum(self._point.start[index].numel() for index in group.indices)
+            return _LARGEST_SHARE if count < self._result_count else _LARGEST_SHARE / 2
+        reach = self._point.reach(self._steps(group, Direction.STEEPEST, usual)) / usual
+        if reach > 1.4:
+            return usual / 2 if usual / 2 >= self._least_share(group) else usual
+        if self._weigh(group, Direction.RANDOM).limit > _SHARP:
+            return min(usual * (4 if reach < 0.7 else 2), _LARGEST_SHARE)
+        return usual
 
     def _goal(self, group: _Group, direction: Direction) -> float:
         """One sharp direction shows a wrong factor. The others need only show gross faults."""
@@ -264,7 +265,7 @@ class Examination:
 
     def _is_small(self, group: _Group) -> bool:
         inputs = sum(self._point.start[index].numel() for index in group.indices)
-        return inputs + self._result_count <= _SMALL
+        return inputs + self._result_count <= SMALL
 
     def _is_large(self, group: _Group) -> bool:
         """Then calls are worth saving, and sums over the results are steady."""
