@@ -4,7 +4,6 @@ It needs a GPU and `pip install liger-kernel`. The second audit has one norm's g
 `check: gradients` of a larger one is timed against a plain run.
 """
 
-import time
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -18,6 +17,7 @@ from torch.nn import functional as F
 
 import gradaudit
 from architectures import ARCHITECTURES, SIZES, Gated, RmsNorm, batch_for
+from costs.timing import median_seconds
 
 
 class FusedNorm(RmsNorm):
@@ -56,20 +56,19 @@ def train(run: Any, size: str = "medium", steps: int = 2, wrong_norm: str | None
 
 
 def time_gradients(steps: int) -> None:
-    """The second time, when all kernels are compiled."""
+    """The median leaves out the first time, when kernels are compiled."""
     loop = partial(train, size="large", steps=steps)
     plain = SimpleNamespace(
         device=torch.device("cuda"), is_reference=False, watch=lambda *_: None, step=nullcontext
     )
-    for _ in range(2):
-        start = time.perf_counter()
+
+    def run_plainly() -> None:
         loop(plain)
         torch.cuda.synchronize()
-        middle = time.perf_counter()
-        report = gradaudit.audit(loop, check="gradients")
-        seconds = middle - start, time.perf_counter() - middle
-    print(report)
-    alone, checked = seconds
+
+    alone, checked = median_seconds(
+        run_plainly, lambda: gradaudit.audit(loop, check="gradients").assert_ok(), rounds=7
+    )
     print(f"{steps} steps: {alone:.2f} s, checked {checked:.2f} s, {checked / alone:.1f}x")
 
 
