@@ -78,6 +78,11 @@ bool has_use_for_values(const Outcome& fault) {
   return fault.mismatch == Mismatch::Values || fault.mismatch == Mismatch::Nonfinite;
 }
 
+// That may spare a run of each side. A script's runs overlap, so there it would gain nothing.
+bool tapes_keep_values(const Baseline& baseline, const Outcome& fault) {
+  return has_use_for_values(fault) && !baseline.probed.trace->facts.is_script;
+}
+
 RunPlan values_plan(const Baseline& baseline, Role role, const Outcome& fault) {
   const char* whose = role == Role::Reference ? "reference" : "candidate";
   RunPlan plan =
@@ -89,10 +94,20 @@ RunPlan values_plan(const Baseline& baseline, Role role, const Outcome& fault) {
 
 }  // namespace
 
-const Tape* Explainer::tape(Role role, int step) {
+const TracePtr& Explainer::taped(Role role, int step, const Outcome* fault) {
   const auto [entry, is_new] = taped_.try_emplace({role, step});
-  if (is_new) entry->second = runs_.run(tape_plan(baseline_, role, step));
-  return entry->second ? &entry->second->tape : nullptr;
+  if (!is_new) return entry->second;
+  RunPlan plan = tape_plan(baseline_, role, step);
+  if (fault != nullptr && tapes_keep_values(baseline_, *fault)) {
+    plan.keep_step = step;
+    plan.keep = {fault->site()};
+  }
+  return entry->second = runs_.run(std::move(plan));
+}
+
+const Tape* Explainer::tape(Role role, int step, const Outcome* fault) {
+  const TracePtr& trace = taped(role, step, fault);
+  return trace ? &trace->tape : nullptr;
 }
 
 void Explainer::expect(const Root& root, bool with_input_grads) const {
@@ -112,8 +127,8 @@ MaybeDiagnosis Explainer::diagnose(const Root& root) {
   const Outcome& fault = *root.outcome;
   const Trace& candidate = *root.side->trace;
   if (!has_use_for_tapes(baseline_, root)) return {};
-  const Tape* eager = tape(Role::Reference, fault.step);
-  const Tape* replayed = tape(root.side->role, fault.step);
+  const Tape* eager = tape(Role::Reference, fault.step, &fault);
+  const Tape* replayed = tape(root.side->role, fault.step, &fault);
   if (eager == nullptr || replayed == nullptr) return {};
   return walk_back(fault, occurrence(fault, fault.reference, *baseline_.reference),
                    occurrence(fault, fault.candidate, candidate), *eager, *replayed);
@@ -141,9 +156,20 @@ bool Explainer::add_values(const Root& root, Finding& finding) {
   std::vector<TracePtr> reruns;
   const auto again = [&](Role role, const Record* record, const Trace& original,
                          std::optional<bool>& repeats) -> const Record* {
+    const int earlier = occurrence(fault, record, original);
+    if (has_use_for_tapes(baseline_, root) && tapes_keep_values(baseline_, fault)) {
+      // Under a dispatch mode torch may take other kernels, so only equal bits count.
+      const TracePtr& trace = taped(role, fault.step, &fault);
+      const Record* kept = trace ? find_occurrence(fault, earlier, *trace) : nullptr;
+      if (kept != nullptr && have_values(*kept, *kept) &&
+          kept->fingerprint.hash == record->fingerprint.hash) {
+        repeats = true;
+        return kept;
+      }
+    }
     const TracePtr& rerun = reruns.emplace_back(runs_.run(values_plan(baseline_, role, fault)));
     if (!rerun) return nullptr;
-    const Record* found = find_occurrence(fault, occurrence(fault, record, original), *rerun);
+    const Record* found = find_occurrence(fault, earlier, *rerun);
     repeats = found != nullptr && found->fingerprint.hash == record->fingerprint.hash;
     return found;
   };

@@ -21,10 +21,12 @@ class Explainer {
   // Announces the runs that `explain` will ask for, also if input gradients are yet to come.
   void expect(const Root& root, bool with_input_grads = false) const;
 
-  // The ops of a step and the one before; null if the runner cannot tape them.
-  const Tape* tape(Role role, int step);
+  // The ops of a step and the one before; null if the runner cannot tape them. A new run may
+  // keep the values of `fault` too.
+  const Tape* tape(Role role, int step, const Outcome* fault = nullptr);
 
  private:
+  const TracePtr& taped(Role role, int step, const Outcome* fault);
   MaybeDiagnosis diagnose(const Root& root);
   [[nodiscard]] MaybeDiagnosis read_records(const Root& root) const;
   bool add_values(const Root& root, Finding& finding);

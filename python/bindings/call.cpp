@@ -80,6 +80,7 @@ void bind_call(py::module_& module) {
   py::class_<Signature, std::shared_ptr<Signature>>(module, "Signature")
       .def_static("find", find_signature)
       .def_static("of_higher_order", &Signature::of_higher_order)
+      .def_readonly("namespace", &Signature::space)
       .def_readonly("is_view", &Signature::is_view)
       .def_readonly("is_random", &Signature::is_random);
 

@@ -440,6 +440,7 @@ class LeafHook:
     def __init__(self, leaf: Tensor, name: str, kind: Kind, recorder: int, /) -> None: ...
 
 class Signature:
+    namespace: str
     is_view: bool
     is_random: bool
     @staticmethod

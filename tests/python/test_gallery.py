@@ -14,7 +14,6 @@ from gallery import Bug
 from gradaudit._audit.audit import run_audit
 from loops import ROOT
 
-VALUES = [f"{whose} values of weight (state)" for whose in ("reference", "candidate")]
 BUGS = [
     pytest.param(path.stem, loop, device, id=f"{name}-{device}", marks=marks)
     for path in sorted((ROOT / "examples/bugs").glob("*.py"))
@@ -49,7 +48,7 @@ def test_the_twin_passes(cause, bug, device):
     ("bug", "is_fixed", "further_runs"),
     [
         (scheduled_rate, True, []),
-        (scheduled_rate, False, ["eager's ops", "the candidate's ops", *VALUES]),
+        (scheduled_rate, False, ["eager's ops", "the candidate's ops"]),
         (grad_scaled.no_division, True, ["reference, again", "noise run 1"]),
         (grad_scaled.no_division, False, ["the candidate's ops"]),
     ],

@@ -37,6 +37,7 @@ class OpMode(internals.TorchDispatchMode):
 
     supports_higher_order_operators = True
     skips_views = False  # They are half of a step's ops.
+    is_idle = False  # Then it skips ATen's ops, but still waits for collectives.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -66,6 +67,7 @@ class OpMode(internals.TorchDispatchMode):
         if (
             signature is None
             or (self.skips_views and signature.is_view)
+            or (self.is_idle and signature.namespace == "aten")
             or internals.is_traced(types)
         ):
             return func(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import os
 import sys
 import sysconfig
 import traceback
@@ -78,7 +79,12 @@ def is_users(folder: str) -> bool:
 
 def shown(filename: str) -> str:
     """Relative to the working directory, if it lies within that."""
-    path, here = Path(filename), Path.cwd()
+    return _shown(filename, os.getcwd())  # noqa: PTH109
+
+
+@functools.lru_cache(1024)
+def _shown(filename: str, here: str) -> str:
+    path = Path(filename)
     return encodable(str(path.relative_to(here) if path.is_relative_to(here) else path))
 
 

@@ -48,17 +48,20 @@ class TapeRecorder(GraphListener):
         self._lines = Lines()
         self._taped: dict[int, _Graph] = {}
         self._capture: tuple[_Graph, HandingMode] | None = None
+        self._eager = HandingMode(self._handle_eager)
         self._finalizers: list[Any] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
             if self._is_detailed:
-                with HandingMode(self._handle_eager).without_compiler():
+                self._await_window(self._steps.upcoming())
+                with self._eager.without_compiler():
                     yield
             else:
                 yield
         finally:
+            core.hide_probes_from_only_mode(False)
             for finalizer in self._finalizers:
                 finalizer.detach()
 
@@ -66,6 +69,7 @@ class TapeRecorder(GraphListener):
         """At each end of a step, once the device is idle."""
         if self._is_detailed:
             self._taper.collect(self._in_window())
+            self._await_window(self._steps.upcoming() + 1)
         for graph in self._taped.values():
             if graph.replays and not graph.knows_writes:
                 graph.knows_writes = True
@@ -87,14 +91,16 @@ class TapeRecorder(GraphListener):
             self._taper.note_capture(graph.index, self._when())
         mode = HandingMode(partial(self._handle_captured, graph), skips_views=not self._is_detailed)
         mode.__enter__()
-        core.hide_probes_from_only_mode(not (self._is_detailed or self._graphs.emulating))
+        # Of a detailed tape's two modes, the one for eager ops has no use for a capture's.
+        self._eager.is_idle = True
+        core.hide_probes_from_only_mode(not self._graphs.emulating)
         self._capture = graph, mode
 
     def capture_ending(self, number: int) -> None:
         if self._capture is None:
             return
         (graph, mode), self._capture = self._capture, None
-        core.hide_probes_from_only_mode(False)
+        self._await_window(self._steps.upcoming())
         mode.__exit__(None, None, None)
         self._taper.end_graph(graph.index, self._bindings() if self._is_detailed else None)
         if self._is_detailed:
@@ -126,6 +132,11 @@ class TapeRecorder(GraphListener):
 
     def _in_window(self) -> bool:
         return self._first_step is not None and self._steps.upcoming() >= self._first_step
+
+    def _await_window(self, step: int) -> None:
+        """Until it opens, ops and probes take the short way."""
+        self._eager.is_idle = self._first_step is not None and step < self._first_step
+        core.hide_probes_from_only_mode(self._eager.is_idle)
 
     def _bindings(self) -> core.Bindings:
         return self._taper.bindings(list(self._watcher.bound_tensors()), self._watcher.flags())
