@@ -47,14 +47,15 @@ Survey survey(const Config& config, const Baseline& baseline) {
               .device = candidate.facts.device,
               .has_reference = !stands_alone(config),
               .bitwise = !stands_alone(config) && !baseline.path_sensitivity &&
-                         !probed.outcomes.empty() && probed.bitwise() &&
-                         baseline.bare.comparison.bitwise(),
+                         baseline.loops.least_error == 0 && !probed.outcomes.empty() &&
+                         probed.bitwise() && baseline.bare.comparison.bitwise(),
               .sensitivity = baseline.sensitivity(),
               .has_measured_limits =
                   config.tolerance.mode == Tolerance::Mode::Auto &&
                   (baseline.path_sensitivity || std::ranges::any_of(probed.outcomes, is_measured)),
               .coverage = measure_coverage(*baseline.reference, candidate, probed),
               .grid = make_grid(probed, baseline.bare.comparison)};
+  made.coverage.joins_ranks = baseline.loops.joins_ranks;
   made.coverage.compilation = baseline.unprobed_facts().compilation;
   made.coverage.weakest = weakest_sites(probed, made.sensitivity);
   if (baseline.has_bare) {

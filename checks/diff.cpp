@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 
 #include "checks/audit.h"
 #include "checks/report/ballots.h"
 #include "checks/runs/lockstep.h"
 #include "checks/runs/stored.h"
+#include "checks/shards.h"
+#include "checks/shards/share.h"
 #include "src/text.h"
 
 namespace gradaudit {
@@ -77,7 +80,7 @@ class Differ {
   Differ(const Config& config, const Recording& reference, const Recording& candidate)
       : config_(config), reference_(reference), candidate_(candidate) {
     // One rank's records at a time are in memory, with the digests of all.
-    for (int rank = 0; rank < reference.ranks && reference.ranks > 1; ++rank) {
+    for (int rank = 0; rank < reference.ranks && reference.ranks > 1 && !joins(); ++rank) {
       reference_ranks_.push_back(digest(config, read(reference, rank)));
       candidate_ranks_.push_back(digest(config, read(candidate, rank)));
     }
@@ -108,17 +111,59 @@ class Differ {
     run_checks(audit);
     file_limits(audit);
     if (auto note = provenance_note(reference_, candidate_)) audit.casebook.notes.push_back(*note);
-    Report report = conclude(audit);
+    return named(conclude(audit));
+  }
+
+  [[nodiscard]] bool joins() const { return reference_.ranks != candidate_.ranks; }
+
+  [[nodiscard]] Report compare_joined() const {
+    std::vector<Trace> reference = shares_of(reference_, 0);
+    std::vector<Trace> candidate = shares_of(candidate_, 0);
+    Casebook ends;
+    for (Trace& rank : reference) account_for_end(reference_, rank, candidate[0], ends);
+    for (Trace& rank : candidate) account_for_end(candidate_, rank, reference[0], ends);
+    ends.obstacles.resize(std::min<std::size_t>(ends.obstacles.size(), 1));
+    ends.gaps.resize(std::min<std::size_t>(ends.gaps.size(), 1));
+    for (Trace& rank : candidate) keep_common_steps(reference[0], rank);
+    for (Trace& rank : reference) keep_common_steps(rank, candidate[0]);
+    if (auto note = provenance_note(reference_, candidate_)) ends.notes.push_back(*note);
+
+    const bool has_start = !reference[0].start.empty();
+    std::map<Role, std::vector<Trace>> unasked;
+    unasked[Role::Reference] = std::move(reference);
+    unasked[Role::Candidate] = std::move(candidate);
+    const auto runner = [&](const RunPlan& plan) -> std::optional<std::vector<Trace>> {
+      if (!plan.jitter) {
+        auto run = unasked.extract(plan.role);
+        return run ? std::optional(std::move(run.mapped())) : std::nullopt;
+      }
+      if (plan.jitter->number >= reference_.noise_runs(0)) return std::nullopt;
+      std::vector<Trace> jittered = shares_of(reference_, plan.jitter->number + 1);
+      for (Trace& rank : jittered) rank.start.resize(has_start ? rank.start.size() : 0);
+      return jittered;
+    };
+    return named(audit_ranks(config_, runner, std::move(ends)));
+  }
+
+ private:
+  [[nodiscard]] Report named(Report report) const {
     report.title = concat(reference_.path.string(), " vs ", candidate_.path.string());
     report.backend = "diff";
     report.subject = subject_of(reference_, candidate_);
     return report;
   }
 
- private:
+  [[nodiscard]] std::vector<Trace> shares_of(const Recording& recording, int noise) const {
+    std::vector<Trace> shares;
+    shares.reserve(recording.ranks);
+    for (int rank = 0; rank < recording.ranks; ++rank)
+      shares.push_back(share_of(read(recording, rank, noise)));
+    return shares;
+  }
+
   // Only what both recordings probed and the config selects, in the config's steps.
   [[nodiscard]] Trace read(const Recording& recording, int rank, int noise = 0) const {
-    Trace trace = recording.read(rank, noise);
+    Trace trace = joins() ? recording.read_with_shards(rank, noise) : recording.read(rank, noise);
     const auto is_unshared = [this](const Record& record) {
       return !select(reference_.config, record.site) || !select(candidate_.config, record.site) ||
              !select(config_, record.site);
@@ -191,13 +236,8 @@ class Differ {
 }  // namespace
 
 Report diff(const Config& config, const Recording& reference, const Recording& candidate) {
-  if (reference.ranks != candidate.ranks) {
-    throw ConfigError(
-        printable(concat(reference.path.string(), " has ", counted(reference.ranks, "rank"),
-                         " and ", candidate.path.string(), " has ", candidate.ranks,
-                         "; each rank is compared with its own counterpart")));
-  }
   const Differ differ(config, reference, candidate);
+  if (differ.joins()) return differ.compare_joined();
   std::vector<Report> reports;
   std::vector<std::string> ballots;
   ballots.reserve(reference.ranks);

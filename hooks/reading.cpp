@@ -41,12 +41,17 @@ void read_into(Recorder& recorder, const at::Tensor& tensor, const Site& site,
     call.unless = unless->const_data_ptr<float>();
   }
   const bool needs_copy = tensor.dim() > kMaxViewDims;
+  std::shared_ptr<const Placement> placement = recorder.placement_of(site);
   if (before_reading) {
-    call.may_wait = tensor.is_cuda() && !needs_copy && !call.keep_values;
+    call.may_wait = tensor.is_cuda() && !needs_copy && !call.keep_values && !placement;
     if (!call.may_wait) before_reading();
   }
   const at::Tensor copy = needs_copy ? tensor.contiguous() : at::Tensor();
   call.view = view_of(needs_copy ? copy : tensor);
+  recorder.append(call);
+  if (!placement) return;
+  call.placement = std::move(placement);
+  call.keep_values = call.is_anchor = false;
   recorder.append(call);
 }
 

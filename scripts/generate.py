@@ -17,6 +17,7 @@ _NEEDS = {
     "gpu_bug": " It needs a GPU.",
     "accumulation_bug": " It needs `check: accumulation`.",
     "gradients_bug": " It needs `check: gradients`.",
+    "ranks_bug": " It needs `--ranks 2 --reference-ranks 1`.",
 }
 
 

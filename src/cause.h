@@ -29,6 +29,8 @@ enum class Cause : std::uint8_t {
   GradModified,
   BatchStatistics,
   RanksDisagree,
+  NotReduced,
+  WrongShard,
   WrongDerivative,
   SavedTensorChanged,
   WrongRecompute,
@@ -42,16 +44,17 @@ enum class Cause : std::uint8_t {
 
 // In the order of the enum.
 inline constexpr auto kCauseNames = std::to_array<std::string_view>({
-    "not_capturable",   "start_state",          "stale_input",
-    "frozen_scalar",    "frozen_branch",        "rebound_tensor",
-    "freed_tensor",     "overwritten_buffer",   "uncaptured_work",
-    "not_replayed",     "different_inputs",     "randomness",
-    "nondeterministic", "grad_missing",         "grad_not_zeroed",
-    "micro_batch_lost", "micro_batch_weights",  "grad_scaled",
-    "grad_modified",    "batch_statistics",     "ranks_disagree",
-    "wrong_derivative", "saved_tensor_changed", "wrong_recompute",
-    "not_optimized",    "update_lost",          "nonfinite",
-    "wrong_forward",    "wrong_backward",       "wrong_update",
+    "not_capturable",       "start_state",         "stale_input",
+    "frozen_scalar",        "frozen_branch",       "rebound_tensor",
+    "freed_tensor",         "overwritten_buffer",  "uncaptured_work",
+    "not_replayed",         "different_inputs",    "randomness",
+    "nondeterministic",     "grad_missing",        "grad_not_zeroed",
+    "micro_batch_lost",     "micro_batch_weights", "grad_scaled",
+    "grad_modified",        "batch_statistics",    "ranks_disagree",
+    "not_reduced",          "wrong_shard",         "wrong_derivative",
+    "saved_tensor_changed", "wrong_recompute",     "not_optimized",
+    "update_lost",          "nonfinite",           "wrong_forward",
+    "wrong_backward",       "wrong_update",
 });
 static_assert(kCauseNames.size() == static_cast<std::size_t>(Cause::WrongUpdate) + 1);
 

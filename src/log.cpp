@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "src/cpu/placed.h"
+
 namespace gradaudit {
 
 Log::Log(LogLimits limits, cpu::ParallelFor parallel_for)
@@ -25,8 +27,9 @@ Label Log::label(const ProbeCall& call) {
           .requires_grad = call.requires_grad,
           .graph = counts->graph,
           .replay = counts->replay,
-          .order = counts->order++,
-          .invocation = counts->invocations[call.site.name]++};
+          .order = call.placement ? counts->order : counts->order++,
+          .invocation = call.placement ? 0 : counts->invocations[call.site.name]++,
+          .placement = call.placement};
 }
 
 void Log::append(const ProbeCall& call) {
@@ -36,7 +39,8 @@ void Log::append(const ProbeCall& call) {
   }
   if (call.unless != nullptr && *call.unless != 0) return;
   Record record;
-  record.fingerprint = cpu::fingerprint(call.view, parallel_for_);
+  record.fingerprint = call.placement ? cpu::fingerprint(call.view, *call.placement, parallel_for_)
+                                      : cpu::fingerprint(call.view, parallel_for_);
   const std::scoped_lock lock(guard_);
   const std::tuple key{record.fingerprint.hash, call.view.dtype, element_count(call.view.shape)};
   if (call.is_anchor) record.values = anchors_[key].lock();
@@ -61,7 +65,8 @@ void Log::append_on_device(const ProbeCall& call) {
                         .stream = call.stream,
                         .unless = call.unless,
                         .lends_values = call.is_anchor,
-                        .may_wait = call.may_wait};
+                        .may_wait = call.may_wait,
+                        .placement = call.placement.get()};
   if (call.keep_values) {
     const std::size_t bytes = element_count(view.shape) * info(view.dtype).size;
     const std::size_t fitting = limits_.value_bytes / std::max<std::size_t>(bytes, 1);

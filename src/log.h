@@ -50,6 +50,7 @@ struct ProbeCall {
   bool is_anchor = false;
   const float* unless = nullptr;  // On `device`. Nonzero there drops the observation.
   bool may_wait = false;  // For `Log::flush`, because nothing changes the tensor until then.
+  std::shared_ptr<const Placement> placement;
 };
 
 struct Reading {

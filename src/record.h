@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "src/fingerprint.h"
+#include "src/placement.h"
 #include "src/site.h"
-#include "src/view.h"
 
 namespace gradaudit {
 
@@ -25,6 +25,8 @@ struct Label {
   int replay = 0;      // From 1; 0 in eager.
   int order = 0;       // Among a replay's observations, or eager's since the last read.
   int invocation = 0;  // The same, among those of this name.
+  // With one, it repeats the record before it, by the positions in the whole tensor.
+  std::shared_ptr<const Placement> placement;
 };
 
 // Where values lie in one of an audit's temporary files.

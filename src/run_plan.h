@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -52,6 +53,22 @@ struct Following {
   std::set<Site> uneven;  // Seen more often in one run than in the other, in some step.
 };
 
+// How a plain tensor is split over the ranks.
+struct Split {
+  std::vector<Placement> parts;
+  std::vector<int> part_of_rank;
+};
+
+// State and final gradients are also read by their positions in the whole tensor.
+struct Placing {
+  // Also those that are whole, so that their hashes compare with sums over shards.
+  bool takes_whole = false;
+  std::map<std::string, Split> splits;
+  // Parts of the start state that are probed on their own, as `name:part0` and so on.
+  std::map<std::string, std::vector<Placement>> cuts;
+  bool notes_lines = false;
+};
+
 inline constexpr const char* kLoss = "the loss";
 
 // It says all that a run does. It holds no tensor, since ranks run each other's plans.
@@ -76,6 +93,7 @@ struct RunPlan {
   bool probe_input_grads = false;  // It takes a view of each input, which may reorder sums.
   std::optional<Anchoring> anchoring;
   std::vector<std::string> saved_calls;  // Modules to save for a reproduction, in the last step.
+  std::optional<Placing> placing;
 
   // Interventions: how the run departs from the loop as written. Python has a context manager for
   // each.

@@ -72,6 +72,14 @@ struct AtenNodes {
   std::optional<Source> source;
 };
 
+// The lines of one rank that may be to blame if its gradients are not one process's.
+struct RankLines {
+  std::optional<Source> outside_autograd;  // A collective on a tensor that a backward goes through.
+  std::optional<Source> unused_result;     // A collective whose result nothing reads.
+  std::optional<Source> reduction;         // The last collective on a gradient.
+  std::optional<Source> scaling;           // The last product or quotient in a gradient's place.
+};
+
 // What the code that ran the loop knows of the run, beside its records. A fact counts what ran in
 // the compared steps, and not what merely exists. None speaks of another run.
 struct Facts {
@@ -115,6 +123,7 @@ struct Facts {
   std::map<Site, AtenNodes> nodes_after;
   std::optional<Failure> failure;
   std::vector<Failure> refusals;  // Why a script's model was not captured. The run went on.
+  RankLines lines;                // If the plan asks for them.
 
   [[nodiscard]] Capture capture() const { return capture_of(backend); }
 

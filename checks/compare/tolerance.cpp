@@ -54,9 +54,8 @@ bool within_noise(const Record& reference, const Record& candidate, const Distan
   const double usual = std::max(noise.error, info(candidate.dtype).eps);
   result.limit = kNoiseMargin * usual;
   const double drift = norm_change(reference.fingerprint, candidate.fingerprint) / gap.scale;
-  // Equal elements round alike, so a norm may move as far as noise moves the whole tensor.
   if (usual == 0 || gap.relative() > result.limit) return false;
-  if (drift > std::max(kNoiseMargin * noise.norm, usual)) result.drift = drift;
+  if (drift > drift_limit(noise, candidate.dtype)) result.drift = drift;
   return result.drift == 0;
 }
 
@@ -74,6 +73,11 @@ Judgement judge_erratic(const Fingerprint& expected, const Fingerprint& got, con
 }
 
 }  // namespace
+
+// Equal elements round alike, so a norm may move as far as noise moves the whole tensor.
+double drift_limit(const Wobble& noise, DType dtype) {
+  return std::max({kNoiseMargin * noise.norm, noise.error, info(dtype).eps});
+}
 
 bool is_narrower(const Record& reference, const Record& candidate) {
   const auto& wide = info(reference.dtype);

@@ -40,6 +40,9 @@ struct Judgement {
   bool needs_values = false;
 };
 
+// Under `auto`, the relative change of a norm that is still put down to rounding.
+double drift_limit(const Wobble& noise, DType dtype);
+
 // Whether the candidate has a narrower floating-point type.
 bool is_narrower(const Record& reference, const Record& candidate);
 

@@ -33,7 +33,9 @@ struct Casebook {
   std::vector<Finding> notes_on_a_pass;
   std::vector<Obstacle> obstacles;
   std::vector<Gap> gaps;
-  std::vector<double> resolutions;  // Of each fit of micro-batches' weights to a whole batch.
+  // The least wrong factor that shows: in each fit of micro-batches' weights, or in each gradient
+  // that is joined from ranks.
+  std::vector<double> resolutions;
   std::vector<CheckedDerivative> derivatives;
 };
 

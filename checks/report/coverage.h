@@ -17,6 +17,7 @@ struct Coverage {
   std::size_t tensors = 0;
   int replays = 0;
   int ranks = 1;
+  bool joins_ranks = false;  // Their shards were compared as whole tensors.
   std::vector<Gap> not_checked;
   std::set<std::string> changed;  // Each way in which the audited program was not the user's.
   std::vector<Site> one_sided;

@@ -51,7 +51,9 @@ std::string coverage_of(const Report& report) {
   const Coverage& coverage = report.coverage;
   std::string text = concat(counted(coverage.steps, "step"), ", ", counted(coverage.sites, "site"),
                             ", ", counted(coverage.replays, "replay"), " on ", report.device);
-  if (coverage.ranks > 1) text += concat(", on each of ", coverage.ranks, " ranks");
+  if (coverage.ranks > 1)
+    text +=
+        concat(coverage.joins_ranks ? ", joined from " : ", on each of ", coverage.ranks, " ranks");
   if (const Compilation& compilation = coverage.compilation; compilation.graphs > 0) {
     text += concat("; ", counted(compilation.graphs, "compiled graph"), ", ",
                    counted(compilation.graph_breaks, "graph break"), ", ",

@@ -56,9 +56,13 @@ std::optional<Obstacle> too_blunt(const Config& config, const Survey& survey) {
 }
 
 // A fit of the micro-batches' weights pools all gradients, so it sees more than any one shows.
-std::string worth(double sensitivity, double of_gradients) {
+std::string worth(double sensitivity, double of_gradients, bool joins_ranks) {
   const std::string error = "; an error of " + percent(sensitivity);
   if (sensitivity == of_gradients) return error + " would have shown";
+  if (joins_ranks) {
+    return concat(error, " in a gradient's scale would have shown, and one of ",
+                  percent(of_gradients), " of any other kind");
+  }
   return concat(error, " from the micro-batches' weights would have shown, and one of ",
                 percent(of_gradients), " in a single gradient");
 }
@@ -111,7 +115,8 @@ Report decide(const Config& config, Casebook casebook, Survey survey) {
     const char* state = report.bitwise ? "equal bit for bit" : "within tolerance";
     report.summary = concat(allowed.empty() ? state : "no finding but the allowed", " in ",
                             counted(report.coverage.steps, "step"));
-    if (report.sensitivity > 0) report.summary += worth(report.sensitivity, of_gradients);
+    if (report.sensitivity > 0)
+      report.summary += worth(report.sensitivity, of_gradients, report.coverage.joins_ranks);
   }
   return report;
 }

@@ -169,7 +169,8 @@ std::uint64_t Baseline::lost() const {
 }
 
 double Baseline::sensitivity() const {
-  return std::max(measure_sensitivity(probed.comparison), path_sensitivity.value_or(0));
+  return std::max(
+      {measure_sensitivity(probed.comparison), path_sensitivity.value_or(0), loops.least_error});
 }
 
 Baseline run_baseline(const Config& config, Loops loops, Runs& runs) {

@@ -16,6 +16,8 @@ struct Loops {
   bool is_script = false;            // Whether the candidate is.
   // How much a run may keep for local judging. 0 if the runner cannot keep or follow anchors.
   std::uint64_t anchor_bytes = 0;
+  bool joins_ranks = false;  // Whether a trace is that of all ranks together.
+  double least_error = 0;    // If the runner takes smaller ones for none.
 };
 
 // One candidate run and its comparison with the reference.

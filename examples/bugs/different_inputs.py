@@ -6,8 +6,9 @@ further runs of each loop give it the same values again.
 
 import torch
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 
-from gallery import batches, bug, classifier
+from gallery import batches, bug, classifier, ranks_bug, update
 from gradaudit import Run
 
 
@@ -28,3 +29,14 @@ def warm_up_takes_batches(run: Run, fixed: bool) -> None:
         with run.step():
             backward(*next(data))
             optimizer.step()
+
+
+@ranks_bug
+def same_data_on_all_ranks(run: Run, fixed: bool) -> None:
+    """No rank's sampler knows its rank, so half of each batch is never read."""
+    model, optimizer = classifier(run)
+    wrapper = DistributedDataParallel(model)
+    for x, y in batches(run, 3):
+        rows = slice(run.rank if fixed else 0, None, run.world_size)
+        with run.step():
+            update(optimizer, cross_entropy(wrapper(x[rows]), y[rows]))

@@ -5,6 +5,7 @@ twin without: `gradaudit run examples/bugs/frozen_scalar.py:scheduled_rate.fixed
 report names is marked `# reported`.
 """
 
+import pkgutil
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from gradaudit import Run
@@ -32,11 +34,16 @@ class Bug:
     def fixed(self, run: Run) -> None:
         self.loop(run, True)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ranks in other processes find it by its name."""
+        return pkgutil.resolve_name, (f"{self.loop.__module__}:{self.loop.__name__}",)
+
 
 bug = Bug
 gpu_bug = partial(Bug, needs_gpu=True)
 accumulation_bug = partial(Bug, settings={"check": "accumulation"})
 gradients_bug = partial(Bug, settings={"check": "gradients"})
+ranks_bug = partial(Bug, settings={"ranks": 2, "reference_ranks": 1})
 
 
 def against(reference: Callable[..., None]) -> Callable[[Loop], Bug]:
@@ -105,6 +112,31 @@ def batches(run: Run, count: int = 6) -> list[tuple[torch.Tensor, torch.Tensor]]
     inputs = torch.randn(count, 6, 8, generator=generator)
     labels = torch.randint(4, (count, 6), generator=generator)
     return [(x.to(run.device), y.to(run.device)) for x, y in zip(inputs, labels, strict=True)]
+
+
+def own_part(run: Run, whole: torch.Tensor, dim: int = 0) -> torch.Tensor:
+    return whole.detach().chunk(run.world_size, dim)[run.rank].clone()
+
+
+def split_classifier(run: Run, middle: nn.Module | None = None) -> nn.Module:
+    """Each rank has some of the hidden units, and its outputs are one term of the logits."""
+    up, down = nn.Linear(8, 16, bias=False), nn.Linear(16, 4, bias=False)
+    up.weight = nn.Parameter(own_part(run, up.weight))
+    down.weight = nn.Parameter(own_part(run, down.weight, 1))
+    return nn.Sequential(OrderedDict(up=up, middle=middle or nn.Tanh(), down=down)).to(run.device)
+
+
+def summed(term: torch.Tensor) -> torch.Tensor:
+    """Over the ranks. Each gets the same gradient for it, and passes that on to its own term."""
+    total = term.detach().clone()
+    dist.all_reduce(total)
+    return total + (term - term.detach())
+
+
+def watched_sgd(run: Run, model: nn.Module) -> torch.optim.SGD:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run.watch(model, optimizer)
+    return optimizer
 
 
 @contextmanager

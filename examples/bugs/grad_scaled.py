@@ -1,12 +1,27 @@
-"""All micro-batches are off by one factor.
+"""All micro-batches, or all ranks, are off by a factor.
 
 The evidence is a fit of the whole batch's gradient to the micro-batches' contributions, whose
-weights agree with each other and are not 1.
+weights agree with each other and are not 1. Over ranks, it is a fit to their shards.
 """
 
+import torch.distributed as dist
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from gallery import against, classifier, micro_batches, whole_batches
+from gallery import (
+    against,
+    batches,
+    classifier,
+    micro_batches,
+    own_part,
+    ranks_bug,
+    split_classifier,
+    summed,
+    update,
+    watched_sgd,
+    whole_batches,
+)
 from gradaudit import Run
 
 
@@ -51,4 +66,47 @@ def short_last_window(run: Run, fixed: bool) -> None:
             optimizer.zero_grad()
             for x, y in parts:
                 (cross_entropy(model(x), y) / (len(parts) if fixed else 4)).backward()
+            optimizer.step()
+
+
+@ranks_bug
+def sum_over_ranks(run: Run, fixed: bool) -> None:
+    """Each rank's loss is a mean, so the ranks' gradients want a mean too."""
+    model, optimizer = classifier(run)
+    for x, y in batches(run, 3):
+        with run.step():
+            optimizer.zero_grad()
+            cross_entropy(model(own_part(run, x)), own_part(run, y)).backward()
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad)  # reported
+                parameter.grad /= run.world_size if fixed else 1
+            optimizer.step()
+
+
+@ranks_bug
+def collective_in_the_loss(run: Run, fixed: bool) -> None:
+    """Autograd does not see the loss become a sum over ranks, but it does see the division."""
+    model, optimizer = classifier(run)
+    wrapper = DistributedDataParallel(model)
+    for x, y in batches(run, 3):
+        with run.step():
+            loss = cross_entropy(wrapper(own_part(run, x)), own_part(run, y))
+            if not fixed:
+                dist.all_reduce(loss)  # reported
+                loss = loss / run.world_size
+            update(optimizer, loss)
+
+
+@ranks_bug
+def shards_clipped_apart(run: Run, fixed: bool) -> None:
+    """Each rank clips its shards by their own norm."""
+    model = split_classifier(run)
+    optimizer = watched_sgd(run, model)
+    for x, y in batches(run, 3):
+        with run.step():
+            optimizer.zero_grad()
+            cross_entropy(summed(model(x)), y).backward()
+            norm = get_total_norm([parameter.grad for parameter in model.parameters()])
+            norm = summed(norm.square()).sqrt() if fixed else norm
+            clip_grads_with_norm_(model.parameters(), 0.1, norm)  # reported
             optimizer.step()

@@ -80,6 +80,7 @@ void bind_facts(py::module_& module) {
       .def_readwrite("stopped", &Facts::stopped)
       .def_readwrite("open_step", &Facts::open_step)
       .def_readwrite("refusals", &Facts::refusals)
+      .def_readwrite("lines", &Facts::lines)
       .def_readwrite("samples", &Facts::samples)
       .def_readwrite("has_fixed_batches", &Facts::has_fixed_batches)
       .def_readwrite("has_comm_hook", &Facts::has_comm_hook)
@@ -169,6 +170,7 @@ void bind_audit(py::module_& module) {
       .def_readonly("probe_input_grads", &RunPlan::probe_input_grads)
       .def_readonly("anchoring", &RunPlan::anchoring)
       .def_readwrite("saved_calls", &RunPlan::saved_calls)
+      .def_readwrite("placing", &RunPlan::placing)
       .def_readonly("following", &RunPlan::following)
       .def_readonly("inquiry", &RunPlan::inquiry)
       .def_readonly("loss_factor", &RunPlan::loss_factor)
@@ -182,6 +184,11 @@ void bind_audit(py::module_& module) {
       .def(py::init<const Config&, const RunPlan&, const std::filesystem::path&>())
       .def("selects", [](OpenTracer& tracer, const std::string& name,
                          int kind) { return tracer->selects({name, static_cast<Kind>(kind)}); })
+      .def("place",
+           [](OpenTracer& tracer, const std::string& name, int kind,
+              std::optional<Placement> placement) {
+             tracer->place({name, static_cast<Kind>(kind)}, std::move(placement));
+           })
       .def("begin_step",
            [](OpenTracer& tracer, std::optional<int> index) { tracer->begin_step(index); })
       .def("end_start", [](OpenTracer& tracer) { tracer->end_start(); })

@@ -12,6 +12,7 @@ void bind_inquiry(pybind11::module_& module);
 void bind_live(pybind11::module_& module);
 void bind_report(pybind11::module_& module);
 void bind_trace(pybind11::module_& module);
+void bind_shards(pybind11::module_& module);
 void bind_call(pybind11::module_& module);
 void bind_tape(pybind11::module_& module);
 void bind_cuda_graph(pybind11::module_& module);

@@ -72,6 +72,9 @@ void bind_config(py::module_& module) {
                                return config.has(Check::Accumulation) ||
                                       config.has(Check::Gradients);
                              })
+      .def("split_dim", split_dim)
+      .def_readonly("ranks", &Config::ranks)
+      .def_readonly("reference_ranks", &Config::reference_ranks)
       .def_readonly("train", &Config::train)
       .def_readonly("reference", &Config::reference)
       .def_readonly("backend", &Config::backend)

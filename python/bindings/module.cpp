@@ -5,6 +5,7 @@ PYBIND11_MODULE(_core, module) {  // NOLINT
   gradaudit::bind_config(module);
   gradaudit::bind_report(module);
   gradaudit::bind_local(module);
+  gradaudit::bind_shards(module);
   gradaudit::bind_audit(module);
   gradaudit::bind_inquiry(module);
   gradaudit::bind_live(module);

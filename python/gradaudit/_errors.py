@@ -23,6 +23,18 @@ class RemoteError(RuntimeError):
     """A script's process, or another rank, failed. The message says all that is known."""
 
 
+class OwnRanksError(ConfigError):
+    """A script wants to start ranks itself. The audit starts that many, and begins again."""
+
+    def __init__(self, ranks: int, is_of_reference: bool) -> None:
+        super().__init__(ranks, is_of_reference)
+        self.ranks, self.is_of_reference = ranks, is_of_reference
+
+    def __str__(self) -> str:
+        key = "reference_ranks" if self.is_of_reference else "ranks"
+        return f"the script starts {self.ranks} ranks itself, so {key} must be {self.ranks} too"
+
+
 class NoGpuError(ConfigError):
     """The settings ask for a GPU that this machine lacks, so a test may be skipped."""
 

@@ -70,6 +70,13 @@ std::optional<Tolerance> select(const Config& config, const Site& site) {
   return std::nullopt;
 }
 
+std::optional<int> split_dim(const Config& config, std::string_view name) {
+  for (auto rule = config.shards.rbegin(); rule != config.shards.rend(); ++rule) {
+    if (any_covers(rule->globs, name)) return rule->dim;
+  }
+  return std::nullopt;
+}
+
 bool allows(const Config& config, Cause cause, std::string_view site) {
   return std::ranges::any_of(config.allow, [&](const Allowance& allowance) {
     return allowance.cause == cause &&
@@ -79,6 +86,9 @@ bool allows(const Config& config, Cause cause, std::string_view site) {
 
 void require_matches(const Config& config, const std::set<std::string>& names) {
   for (const ProbeRule& rule : config.probes) {
+    for (const Located& glob : rule.globs) require_match(glob, names);
+  }
+  for (const ShardRule& rule : config.shards) {
     for (const Located& glob : rule.globs) require_match(glob, names);
   }
   for (const Allowance& allowance : config.allow) {

@@ -51,6 +51,12 @@ struct Allowance {
   std::vector<Located> globs;  // Empty for any site.
 };
 
+// Plain tensors that are split along `dim`, in the order of the ranks.
+struct ShardRule {
+  std::vector<Located> globs;
+  int dim = 0;
+};
+
 enum class Check : std::uint8_t { Parity, Accumulation, Gradients };
 
 // In the order of the enum.
@@ -78,12 +84,18 @@ struct Config {
   double detect = 0.05;  // Under `auto`, the relative error that a pass must be able to show.
   std::vector<ProbeRule> probes;
   std::vector<Allowance> allow;
+  std::optional<int> ranks;  // How many processes gradaudit starts.
+  std::optional<int> reference_ranks;
+  std::vector<ShardRule> shards;
 
   [[nodiscard]] bool has(Check check) const { return checks.contains(check); }
 };
 
 // The tolerance of a site that the rules select; nothing for one that they leave out.
 std::optional<Tolerance> select(const Config& config, const Site& site);
+
+// By the last rule for that name, if there is one.
+std::optional<int> split_dim(const Config& config, std::string_view name);
 
 // `site` is empty for a finding that has none.
 bool allows(const Config& config, Cause cause, std::string_view site);

@@ -91,6 +91,28 @@ Allowance read_allowance(const YamlValue& value) {
   return allowance;
 }
 
+ShardRule read_shard_rule(const YamlValue& value) {
+  ShardRule rule;
+  bool has_dim = false;
+  for (const auto& [key, field] : value.entries(words("match", "dim"))) {
+    if (key == "match") rule.globs = read_globs(field);
+    if (key != "dim") continue;
+    rule.dim = count(field);
+    has_dim = true;
+  }
+  if (rule.globs.empty() || !has_dim)
+    value.fail("a shard rule needs match and dim, such as {match: \"*.qkv.weight\", dim: 0}");
+  return rule;
+}
+
+std::optional<int> read_ranks(const YamlValue& value) {
+  constexpr int kMostRanks = 1 << 20;
+  if (value.is_null()) return std::nullopt;
+  const auto ranks = static_cast<int>(value.whole_number(kMostRanks));
+  if (ranks == 0) value.expected("at least 1");
+  return ranks;
+}
+
 template <typename Read>
 auto read_list(const YamlValue& value, const Read& read) {
   std::vector<decltype(read(value))> list;
@@ -184,9 +206,9 @@ std::optional<LoopTarget> read_loop(const YamlValue& value) {
 
 void read(const YamlValue& root, Config& config) {
   if (root.is_null()) return;
-  constexpr auto kKeys =
-      words("train", "reference", "check", "backend", "device", "seed", "warmup", "steps",
-            "deterministic", "tolerance", "detect", "probes", "allow", "compile", "grad_attribute");
+  constexpr auto kKeys = words("train", "reference", "check", "backend", "device", "seed", "warmup",
+                               "steps", "deterministic", "tolerance", "detect", "probes", "allow",
+                               "compile", "grad_attribute", "ranks", "reference_ranks", "shards");
   const std::optional<Located> earlier_compile = std::exchange(config.compile, std::nullopt);
   bool keeps_compile = true;
   for (const auto& [key, value] : root.entries(kKeys)) {
@@ -209,6 +231,9 @@ void read(const YamlValue& root, Config& config) {
     if (key == "detect") config.detect = read_detect(value);
     if (key == "probes") config.probes = read_list(value, read_rule);
     if (key == "allow") config.allow = read_list(value, read_allowance);
+    if (key == "ranks") config.ranks = read_ranks(value);
+    if (key == "reference_ranks") config.reference_ranks = read_ranks(value);
+    if (key == "shards") config.shards = read_list(value, read_shard_rule);
   }
   if (keeps_compile) config.compile = earlier_compile;
 }

@@ -5,6 +5,26 @@
 
 namespace gradaudit::cuda {
 
+// The whole warp calls it, with `sums` in shared memory.
+__device__ __forceinline__ void add_totals(const Totals& totals, Totals& sums) {
+  const bool leads = threadIdx.x % 32 == 0;
+#pragma unroll
+  for (int i = 0; i < Totals::kCounts; ++i) {
+    if (!__any_sync(~0U, totals.counts[i] != 0)) continue;
+    const Counter sum = warp_sum(totals.counts[i]);
+    if (leads) atomicAdd(&sums.counts[i], sum);
+  }
+#pragma unroll
+  for (int i = 0; i < Totals::kSquares; ++i) {
+    if (!__any_sync(~0U, totals.squares[i] != 0)) continue;
+    const double sum = warp_sum(totals.squares[i]);
+    if (leads) atomicAdd(&sums.squares[i], sum);
+  }
+  const double largest = warp_max(totals.largest);
+  // Doubles that are not negative are ordered like their bits.
+  if (leads) atomicMax(reinterpret_cast<Counter*>(&sums.largest), bits_as<Counter>(largest));
+}
+
 // One thread's.
 template <typename Format>
 struct CarefulSums {
@@ -36,23 +56,7 @@ struct CarefulSums {
         atomicAdd(&sums.mask_sketch[bucket], buckets.with_sign(i, mask_sketch[i]));
       }
     }
-    const bool leads = threadIdx.x % 32 == 0;
-#pragma unroll
-    for (int i = 0; i < Totals::kCounts; ++i) {
-      if (!__any_sync(~0U, totals.counts[i] != 0)) continue;
-      const Counter sum = warp_sum(totals.counts[i]);
-      if (leads) atomicAdd(&sums.totals.counts[i], sum);
-    }
-#pragma unroll
-    for (int i = 0; i < Totals::kSquares; ++i) {
-      if (!__any_sync(~0U, totals.squares[i] != 0)) continue;
-      const double sum = warp_sum(totals.squares[i]);
-      if (leads) atomicAdd(&sums.totals.squares[i], sum);
-    }
-    const double largest = warp_max(totals.largest);
-    // Doubles that are not negative are ordered like their bits.
-    if (leads)
-      atomicMax(reinterpret_cast<Counter*>(&sums.totals.largest), bits_as<Counter>(largest));
+    add_totals(totals, sums.totals);
   }
 };
 

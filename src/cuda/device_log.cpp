@@ -44,6 +44,7 @@ class RingLog final : public DeviceLog {
     const Scope scope(device_);
     auto* stream = static_cast<cudaStream_t>(request.stream);
     const Capture capture = capture_of(stream);
+    if (request.placement != nullptr) return append_placed(view, request, capture);
     const Target target{scalar_layout(view), view.dtype, request.ticket};
     std::optional<Launcher::Joined> joined;
     if (request.unless == nullptr && request.value_slots == 0) {
@@ -104,6 +105,15 @@ class RingLog final : public DeviceLog {
   }
 
  private:
+  std::uint64_t append_placed(const View& view, const Request& request, const Capture& capture) {
+    launcher_.flush();
+    const Launch launch = prepare(view, request, capture);
+    launch_placed(view, *request.placement, request.ticket, launch, launcher_.multiprocessors(),
+                  static_cast<cudaStream_t>(request.stream));
+    if (capture.id != 0) arena_->label(launch.scratch, *request.site);
+    return request.ticket;
+  }
+
   // Finds a new kernel its memory, and enqueues the copy of the values if they are wanted.
   Launch prepare(const View& view, const Request& request, const Capture& capture) {
     auto* stream = static_cast<cudaStream_t>(request.stream);

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "src/fingerprint.h"
+#include "src/placement.h"
 #include "src/site.h"
-#include "src/view.h"
 
 namespace gradaudit::cuda {
 
@@ -37,6 +37,7 @@ struct Request {
   std::size_t value_slots = 0;    // How many replays' values a captured probe holds; 0 keeps none.
   bool lends_values = false;      // They then stay on the device.
   bool may_wait = false;          // For `flush`, because nothing changes the tensor until then.
+  const Placement* placement = nullptr;
 };
 
 // How far a log had come at some time.

@@ -7,8 +7,7 @@
 #include <cstdint>
 #include <span>
 
-#include "src/sums.h"
-#include "src/view.h"
+#include "src/placement.h"
 
 namespace gradaudit::cuda {
 
@@ -92,6 +91,10 @@ bool can_share_kernel(const Target& first, const Target& second);
 // Enqueues one kernel, which appends the fingerprints. Its first argument is `launch`.
 void launch_fingerprints(std::span<const Target> targets, const Launch& launch, int multiprocessors,
                          cudaStream_t stream);
+
+// The same for one shard.
+void launch_placed(const View& view, const Placement& placement, Counter ticket,
+                   const Launch& launch, int multiprocessors, cudaStream_t stream);
 
 // Gives other targets to the node that a captured launch_fingerprints made.
 void retarget(cudaGraphNode_t node, std::span<const Target> targets, const Launch& launch,

@@ -42,6 +42,9 @@ class Recorder {
   // Called on any thread.
   virtual Keep wants(const Site& site, const Origin& origin) = 0;
 
+  // Where the site's tensor lies in a whole one, if it is to be read by those positions too.
+  virtual std::shared_ptr<const Placement> placement_of(const Site& /*site*/) { return nullptr; }
+
   void append(const ProbeCall& call) { log_.append(call); }
   void flush() { log_.flush(); }
 

@@ -16,6 +16,22 @@ bool Tracer::selects(const Site& site) {
   return selected_.get(site, [&] { return select(config_, site).has_value(); });
 }
 
+void Tracer::place(const Site& site, std::optional<Placement> placement) {
+  const std::scoped_lock lock(guard_);
+  if (!placement || !placement->is_valid()) {
+    placements_.erase(site);
+  } else if (auto& known = placements_[site]; !known || *known != *placement) {
+    known = std::make_shared<const Placement>(std::move(*placement));
+  }
+}
+
+std::shared_ptr<const Placement> Tracer::placement_of(const Site& site) {
+  if (!plan_.placing) return nullptr;
+  const std::scoped_lock lock(guard_);
+  const auto found = placements_.find(site);
+  return found == placements_.end() ? nullptr : found->second;
+}
+
 bool Tracer::keeps_values_now() const {
   return !plan_.keep.empty() && (!plan_.keep_step || plan_.keep_step == step_);
 }

@@ -23,6 +23,9 @@ class Tracer final : public Recorder {
   // Whether the config's rules select the site.
   bool selects(const Site& site) override;
 
+  // While it has a placement, a site is also read by its positions in the whole tensor.
+  void place(const Site& site, std::optional<Placement> placement);
+
   // Discards what was observed since the last step. A step without an index is not compared.
   void begin_step(std::optional<int> index);
 
@@ -52,6 +55,7 @@ class Tracer final : public Recorder {
   using Consumer = std::function<void(Reading)>;
 
   Keep wants(const Site& site, const Origin& origin) override;
+  std::shared_ptr<const Placement> placement_of(const Site& site) override;
   [[nodiscard]] bool keeps_values_now() const;
   [[nodiscard]] bool keeps_anchors_now() const;
   void cut_for(Consumer consume);
@@ -67,6 +71,7 @@ class Tracer final : public Recorder {
   std::mutex guard_;  // Held for all below, and never while the log is used.
   std::optional<int> step_;
   SiteMap<bool> selected_;
+  std::map<Site, std::shared_ptr<const Placement>> placements_;
   Trace trace_;
 };
 

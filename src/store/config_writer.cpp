@@ -53,6 +53,11 @@ std::string write_config(const Config& config) {
   for (const ProbeRule& rule : config.probes) json["probes"].push_back(rule_json(rule));
   for (const Allowance& allowance : config.allow)
     json["allow"].push_back(allowance_json(allowance));
+  for (const ShardRule& rule : config.shards) {
+    Json entry = {{"dim", rule.dim}};
+    for (const Located& glob : rule.globs) entry["match"].push_back(glob.text);
+    json["shards"].push_back(entry);
+  }
   return dump_json(json);
 }
 

@@ -128,6 +128,23 @@ int Recording::noise_runs(int rank) const {
 }
 
 Trace Recording::read(int rank, int noise) const {
+  Trace run = read_with_shards(rank, noise);
+  const auto is_placed = [](const Record& record) { return record.placement != nullptr; };
+  std::erase_if(run.start, is_placed);
+  for (Step& step : run.steps) {
+    std::set<Site> partial;  // One rank's term of a gradient is not compared on its own.
+    for (const Record& record : step.records) {
+      if (is_placed(record) && record.placement->terms > 1 && record.site.kind == Kind::FinalGrad)
+        partial.insert(record.site);
+    }
+    std::erase_if(step.records, [&](const Record& record) {
+      return is_placed(record) || partial.contains(record.site);
+    });
+  }
+  return run;
+}
+
+Trace Recording::read_with_shards(int rank, int noise) const {
   const fs::path home = folder(rank, noise);
   Trace run;
   run.facts.rank = rank;

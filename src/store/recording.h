@@ -28,6 +28,9 @@ class Recording {
   // The steps that were finished, which may be none.
   [[nodiscard]] Trace read(int rank, int noise = 0) const;
 
+  // With the records that have a placement, too.
+  [[nodiscard]] Trace read_with_shards(int rank, int noise) const;
+
   std::filesystem::path path;
   int format = kTraceFormat;
   int ranks = 1;

@@ -1,7 +1,9 @@
 #include "src/store/step_file.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <unordered_map>
 
 #include "src/json.h"
@@ -75,6 +77,35 @@ struct Fields<Update> {
 };
 
 template <>
+struct Fields<RankLines> {
+  static void each(auto& lines, auto field) {
+    field("outside_autograd", lines.outside_autograd);
+    field("unused_result", lines.unused_result);
+    field("reduction", lines.reduction);
+    field("scaling", lines.scaling);
+  }
+};
+
+template <>
+struct Fields<Segment> {
+  static void each(auto& segment, auto field) {
+    field("start", segment.start);
+    field("size", segment.size);
+  }
+};
+
+template <>
+struct Fields<Placement> {
+  static void each(auto& placement, auto field) {
+    field("whole", placement.whole);
+    field("segments", placement.segments);
+    field("term", placement.term);
+    field("terms", placement.terms);
+    field("weight", placement.weight);
+  }
+};
+
+template <>
 struct Fields<Facts> {
   static void each(auto& facts, auto field) {
     field("backend", facts.backend);
@@ -112,6 +143,7 @@ struct Fields<Facts> {
     field("models", facts.models);
     field("changed", facts.changed);
     field("used_compile_setting", facts.used_compile_setting);
+    field("lines", facts.lines);
   }
 };
 
@@ -235,6 +267,15 @@ Step decode_file(const TensorFile& file, Trace& run) {
     record.values = std::make_shared<std::vector<std::byte>>(first, first + size);
     values.remove_prefix(size);
   }
+  const Json shards = json.value("shards", Json::array());
+  require(shards.is_array() && shards.size() <= records.size(), "its shards are impossible");
+  for (const Json& entry : shards) {
+    Record& record = step.records.emplace_back(decode_record(entry, step.records.size(), file));
+    const auto placement = decoded<Placement>(entry.at("placement"));
+    check_shape(placement.whole);
+    require(placement.is_valid() && placement.shape() == record.shape, "a placement is impossible");
+    record.placement = std::make_shared<const Placement>(placement);
+  }
   known.start = std::move(run.start);
   known.steps = std::move(run.steps);
   run = std::move(known);
@@ -252,9 +293,15 @@ std::string encode_step(const Step& step, const Trace& run) {
   std::vector<double> norms;
   SketchTable sketches;
   std::string values;
-  for (const Record& record : step.records) {
+  // Shards have a list of their own, which a reader that knows none passes over.
+  Json shards = Json::array();
+  std::vector<std::reference_wrapper<const Record>> sorted(step.records.begin(),
+                                                           step.records.end());
+  std::ranges::stable_partition(sorted, [](const Record& record) { return !record.placement; });
+  for (const Record& record : sorted) {
     const Fingerprint& print = record.fingerprint;
-    Json& entry = records.emplace_back(encode<Label>(record));
+    Json& entry = (record.placement ? shards : records).emplace_back(encode<Label>(record));
+    if (record.placement) entry["placement"] = encode(*record.placement);
     entry["dtype"] = info(record.dtype).name;
     entry["sketch"] = sketches.add((*print.sketch).data());
     if (!print.mask_sketch.empty()) entry["mask_sketch"] = sketches.add(print.mask_sketch.data());
@@ -269,6 +316,7 @@ std::string encode_step(const Step& step, const Trace& run) {
   json["step"] = step.index;
   json["update"] = encode(step.update);
   json["records"] = std::move(records);
+  if (!shards.empty()) json["shards"] = std::move(shards);
   return to_safetensors({dump_json(json),
                          {{"counts", "U64", kCounts, bytes_of(counts.data(), counts.size())},
                           {"norms", "F64", kNorms, bytes_of(norms.data(), norms.size())},

@@ -13,9 +13,13 @@ GRADAUDIT_MEMBERS(Jitter, number, audit_seed, first_step, least_eps)
 GRADAUDIT_MEMBERS(Anchoring, last_step, sites, set)
 GRADAUDIT_MEMBERS(Following, set, dither, uneven)
 GRADAUDIT_MEMBERS(Inquiry, is_full, notes_mutations, protect, seeks_writer)
+GRADAUDIT_MEMBERS(Segment, start, size)
+GRADAUDIT_MEMBERS(Placement, whole, segments, term, terms, weight)
+GRADAUDIT_MEMBERS(Split, parts, part_of_rank)
+GRADAUDIT_MEMBERS(Placing, takes_whole, splits, cuts, notes_lines)
 GRADAUDIT_MEMBERS(RunPlan, role, purpose, last_step, keep, keep_step, shelves_values, limits,
                   tape_records, note_layers, tape_captures, tape_from, writes, probe_losses,
-                  probe_input_grads, anchoring, saved_calls, stage, jitter, following,
+                  probe_input_grads, anchoring, saved_calls, placing, stage, jitter, following,
                   capturing_steps, without_dropout, loss_factor, shares_batches, inquiry)
 
 GRADAUDIT_MEMBERS(Deviation, error, scale, row, column)
@@ -48,7 +52,7 @@ GRADAUDIT_MEMBERS(Shelved, file, offset, size)
 GRADAUDIT_MEMBERS(Fingerprint, hash, nonfinite_hash, mask_hash, nans, infinities, masked, norm,
                   unmasked_norm, largest, sketch, mask_sketch)
 GRADAUDIT_MEMBERS(Label, site, dtype, shape, device, requires_grad, graph, replay, order,
-                  invocation)
+                  invocation, placement)
 GRADAUDIT_MEMBERS(Update, settings, source, replayed, without_gradient)
 GRADAUDIT_MEMBERS(Step, index, records, update)
 

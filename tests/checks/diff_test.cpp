@@ -142,7 +142,12 @@ TEST_F(Diff, TheRankThatWentWrongFirstSpeaksForAll) {
   EXPECT_EQ(gist(report), "wrong_update in 1 at w (state)");
   EXPECT_EQ(report.findings.at(0).rank, 2);
   EXPECT_EQ(report.coverage.ranks, 3);
-  EXPECT_THROW(diff({}, reference, stored({script()})), ConfigError);
+}
+
+TEST_F(Diff, ReplicasAreHeldAgainstOneProcess) {
+  const Recording one = stored({script()});
+  EXPECT_EQ(diff({}, one, stored({script(), script()})).verdict, Verdict::Pass);
+  EXPECT_EQ(gist(diff({}, one, stored({script(), off(2, 2)}))), "wrong_update in 2 at w (state)");
 }
 
 TEST_F(Diff, HoldsReplicasAgainstEachOther) {

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -120,6 +121,28 @@ def test_without_a_launcher_a_silent_rank_is_given_up(quick):
     alone = exchange.Exchange(dist.HashStore(), 0, 2)
     with pytest.raises(RemoteError, match="rank 1 has died"), alone.open():
         alone.gather(b"")
+
+
+def test_a_rank_that_waits_in_the_store_is_not_given_up(quick):
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    client = dist.TCPStore("127.0.0.1", server.port)
+    waiting = exchange.Exchange(client, 0, 1)
+    heard = []
+
+    def listen():
+        first = server.add("beats/0", 0)
+        deadline = time.monotonic() + 20
+        while server.add("beats/0", 0) < first + 20 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        heard.append(server.add("beats/0", 0) - first)
+        server.set("ready", "")
+
+    with waiting.open():
+        listener = threading.Thread(target=listen)
+        listener.start()
+        client.wait(["ready"])
+        listener.join()
+    assert heard[0] >= 20
 
 
 def test_a_rank_that_waits_in_a_collective_for_one_that_raised_is_ended(quick, monkeypatch, capsys):

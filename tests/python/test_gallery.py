@@ -40,7 +40,7 @@ def test_the_twin_passes(cause, bug, device):
     if "reference" in settings and "fixed" in inspect.signature(settings["reference"]).parameters:
         settings["reference"] = partial(settings["reference"], fixed=True)
     gradaudit.audit(bug.fixed, device=device, **settings).assert_ok()
-    if settings.get("check") != "gradients":
+    if settings.get("check") != "gradients" and "ranks" not in settings:
         gradaudit.audit(bug.fixed, device=device, check="gradients").assert_ok()
 
 

@@ -1,16 +1,13 @@
 """`gradaudit.audit`."""
 
-import inspect
-import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from gradaudit._audit.joined import audit_joined
+from gradaudit._audit.prepared import Progress, prepared
+from gradaudit._audit.ranks import Counts, on_started_ranks, with_own_ranks
 from gradaudit._audit.reproduce import reproduce
 from gradaudit._audit.subject import name_subject
 from gradaudit._errors import ConfigError
@@ -24,22 +21,14 @@ from gradaudit._run.run import Run
 from gradaudit._run.steps import StepListener
 from gradaudit._runners.choice import Runners
 from gradaudit._runners.determinism import with_determinism
-from gradaudit._runners.imports import import_for_good
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks
 from gradaudit._runners.ranks.lockstep import audit_together
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.scripts.server import Servers
-from gradaudit._runners.setup import ConfigSource, Loops, Setup, prepare
-from gradaudit._torch import compiler
+from gradaudit._runners.setup import ConfigSource, Setup
 from gradaudit._torch.internals import has_other_ranks
 
-# Told the purpose of the run, and the step that begins (None before the first).
-Progress = Callable[[str, int | None], None]
-
 _MOST_STEPS = 16  # To wait for a graph's second replay.
-
-# Seeds, patches and the audit's recorder belong to the whole process.
-_one_at_a_time = threading.Lock()
 
 
 def audit(
@@ -64,7 +53,7 @@ def audit(
     """
     loops = {"train": train, "reference": reference}
     settings.update({key: loop for key, loop in loops.items() if loop is not None})
-    return run_audit(config, settings, lambda _purpose, _step: None)
+    return run_audit(config, settings, _show_nothing)
 
 
 def run_audit(
@@ -75,7 +64,34 @@ def run_audit(
     on_trace: Callable[[core.Trace], None] = lambda _trace: None,
     servers: Servers | None = None,
 ) -> Report:
-    with _prepared(config, settings) as (setup, loops, stack):
+    def attempt(chosen: Mapping[str, Any], counts: Counts) -> Report:
+        if counts.candidate != counts.reference:
+            if dump_folder:
+                raise ConfigError("--dump-graphs needs the same number of ranks on both sides")
+            return audit_joined(config, chosen, counts, progress)
+        if counts.must_start:
+            progress(f"{counts.candidate} ranks", None)
+            work = partial(_audit_here, config, chosen, _show_nothing, dump_folder)
+            return on_started_ranks(counts.candidate, work)
+        return _audit_here(config, chosen, progress, dump_folder, on_trace, servers)
+
+    return with_own_ranks(config, settings, attempt)
+
+
+def _show_nothing(_purpose: str, _step: int | None) -> None:
+    pass
+
+
+def _audit_here(
+    config: ConfigSource,
+    settings: Mapping[str, Any],
+    progress: Progress,
+    dump_folder: Path | None,
+    on_trace: Callable[[core.Trace], None] = lambda _trace: None,
+    servers: Servers | None = None,
+) -> Report:
+    """In this process, which may be one of several ranks."""
+    with prepared(config, settings) as (setup, loops, stack):
         if dump_folder and isinstance(loops.train, Script):
             raise ConfigError("--dump-graphs needs a loop that is a function, not a script")
         exchange = stack.enter_context(between_ranks()) if has_other_ranks() else None
@@ -115,32 +131,10 @@ def run_until_replayed(
         end, is_early = 2 * end - first, False
 
 
-@contextmanager
-def _prepared(
-    config: ConfigSource, settings: Mapping[str, Any], folder: Path | None = None
-) -> Iterator[tuple[Setup, Loops, ExitStack]]:
-    if not _one_at_a_time.acquire(blocking=False):
-        raise ConfigError("another audit is running in this process; audits cannot overlap")
-    with ExitStack() as stack:
-        stack.callback(_one_at_a_time.release)
-        stack.callback(os.chdir, Path.cwd())  # Importing a loop may change it.
-        os.chdir(folder or Path.cwd())
-        setup, loops = prepare(config, settings, stack)
-        if not (isinstance(loops.train, Script) or compiler.is_loaded()):
-            compiles = setup.backend in ("compile", "reduce-overhead")
-            import_for_good(partial(compiler.load, with_inductor=compiles), stack)
-        for loop in loops:
-            if not isinstance(loop, Script):
-                _require_loop(loop)
-                # What it compiles has probes, and our settings.
-                stack.callback(torch.compiler.reset)
-        yield setup, loops, stack
-
-
 def _reproduce(
     config: ConfigSource, settings: Mapping[str, Any], start: Path, finding: Finding, folder: Path
 ) -> Repro:
-    with _prepared(config, settings, start) as (setup, loops, stack):
+    with prepared(config, settings, start) as (setup, loops, stack):
         runners = Runners(loops, Servers(stack))
         return with_determinism(setup, lambda chosen: reproduce(chosen, runners, finding, folder))
 
@@ -211,15 +205,3 @@ class _Showing(StepListener):
 
     def step_begins(self, step: int) -> None:
         self._show(step)
-
-
-def _require_loop(loop: Callable[..., object]) -> None:
-    name = getattr(loop, "__name__", type(loop).__name__)
-    if inspect.isgeneratorfunction(loop) or inspect.iscoroutinefunction(loop):
-        raise ConfigError(f"{name} must be a plain function, not a generator or a coroutine")
-    try:
-        inspect.signature(loop).bind(None)
-    except TypeError:
-        raise ConfigError(f"{name} must take one argument, as in `def {name}(run):`") from None
-    except ValueError:
-        pass  # It has no signature to check.

@@ -2,17 +2,20 @@
 
 import json
 import platform
+import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from datetime import datetime, timezone
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gradaudit._errors import RemoteError
+from gradaudit._audit.ranks import Counts, on_started_ranks, with_own_ranks
+from gradaudit._errors import OwnRanksError, RemoteError
 from gradaudit._native import core
 from gradaudit._runners.determinism import with_determinism
 from gradaudit._runners.ranks.exchange import Exchange, between_ranks
@@ -32,8 +35,25 @@ def record(
     path: Path, config: Path | None, settings: dict[str, Any], *, noise: bool
 ) -> tuple[int, int]:
     """Returns how many steps were stored, and the most records that one of them lost."""
+    is_new = not path.exists()
+
+    def attempt(chosen: Mapping[str, Any], counts: Counts) -> tuple[int, int]:
+        work = partial(_record_here, path, config, chosen, noise)
+        try:
+            return on_started_ranks(counts.candidate, work) if counts.must_start else work()
+        except OwnRanksError:
+            if is_new:
+                shutil.rmtree(path, ignore_errors=True)
+            raise
+
+    return with_own_ranks(config, {**settings, "reference": None}, attempt)
+
+
+def _record_here(
+    path: Path, config: Path | None, settings: Mapping[str, Any], noise: bool
+) -> tuple[int, int]:
     with ExitStack() as stack:
-        setup, (script, _) = prepare(config, {**settings, "reference": None}, stack)
+        setup, (script, _) = prepare(config, settings, stack)
         assert isinstance(script, Script)
         exchange = stack.enter_context(between_ranks()) if has_other_ranks() else None
         if setup.rank == 0:
@@ -55,6 +75,7 @@ def plans(seed: int, *, noise: bool) -> Iterator[core.RunPlan]:
         plan = core.RunPlan(core.Role.CANDIDATE)
         plan.log_records = _LOG_RECORDS
         plan.note_layers = number == 0
+        plan.placing = core.Placing() if has_other_ranks() else None
         if number > 0:
             plan.jitter = core.Jitter(number - 1, seed, 0)
             plan.stage = core.Stage.NONE

@@ -15,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", metavar="C", type=Path, help="probes, seed and other settings")
     parser.add_argument("--steps", metavar="N", type=int, help="stop the script after N steps")
+    parser.add_argument("--ranks", metavar="N", type=int, help="start N ranks on this machine")
     parser.add_argument(
         "--noise", action="store_true", help="add noise runs, so that diff can allow for rounding"
     )
@@ -32,6 +33,8 @@ def main(arguments: argparse.Namespace) -> int:
     from gradaudit._runners.setup import read_config
 
     settings: dict[str, Any] = {"train": {"script": [arguments.script, *arguments.arguments]}}
+    if arguments.ranks is not None:
+        settings["ranks"] = arguments.ranks
     if arguments.steps:
         read_config(arguments.config, {}, config := core.Config())
         settings["steps"] = {"from": config.first_step, "to": config.first_step + arguments.steps}

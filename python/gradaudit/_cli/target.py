@@ -37,6 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--detect", metavar="R", type=float, help="the error that must show")
     parser.add_argument("--backend", metavar="B", help="wins over the config's backend")
     parser.add_argument("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--ranks", metavar="N", type=int, help="start N ranks on this machine")
+    parser.add_argument(
+        "--reference-ranks",
+        metavar="N",
+        type=int,
+        help="hold them against N ranks, mostly 1",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as in python -m")
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(parser=parser)
@@ -71,7 +78,8 @@ def target_of(arguments: argparse.Namespace) -> Target:
     from gradaudit._runners.setup import read_config
 
     name, config = arguments.words[0], arguments.config
-    given = {key: getattr(arguments, key) for key in ("backend", "device", "check", "detect")}
+    keys = "backend", "device", "check", "detect", "ranks", "reference_ranks"
+    given = {key: getattr(arguments, key) for key in keys}
     settings = {key: value for key, value in given.items() if value is not None}
     if is_script(name):
         settings["train"] = {"script": arguments.words}
@@ -84,7 +92,10 @@ def target_of(arguments: argparse.Namespace) -> Target:
     else:
         raise ConfigError(f"{name} is a config already, so leave out --config")
 
-    read_config(None, {"check": _CHECKS} if is_script(name) else {}, read := core.Config())
+    read_config(config, settings, read := core.Config())
+    # Between two numbers of ranks, there is only parity.
+    has_all_checks = is_script(name) and read.reference_ranks is None
+    read_config(None, {"check": _CHECKS} if has_all_checks else {}, read := core.Config())
     read_config(config, {}, read)
     if is_script(name):
         settings.setdefault("check", json.loads(read.json())["check"])
@@ -98,7 +109,8 @@ def target_of(arguments: argparse.Namespace) -> Target:
         settings["reference"] = {"script": [*start, *_split(arguments.reference)]}
     if is_script(name) and read.backend.text == "auto":
         read_config(None, settings, read)
-        is_alone = read.reference is None and "parity" in json.loads(read.json())["check"]
+        has_other = read.reference is not None or read.reference_ranks is not None
+        is_alone = not has_other and "parity" in json.loads(read.json())["check"]
         settings.setdefault("backend", "compile" if is_alone else "eager")
     return Target(config, settings, is_script(name))
 

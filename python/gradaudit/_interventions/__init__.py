@@ -12,6 +12,7 @@ from gradaudit._interventions.following.follower import following
 from gradaudit._interventions.inquiry.inquiring import inquiring
 from gradaudit._interventions.losses import with_losses_probed, with_losses_scaled
 from gradaudit._interventions.noise import jittered
+from gradaudit._interventions.rank_lines import noting_rank_lines
 from gradaudit._interventions.saved_calls import saving_calls
 from gradaudit._interventions.stages import up_to_stage
 from gradaudit._native import core
@@ -39,4 +40,6 @@ def intervening(run: OpenRun, plan: core.RunPlan) -> Iterator[None]:
             stack.enter_context(inquiring(run, plan.inquiry))
         if plan.saved_calls:
             stack.enter_context(saving_calls(run, plan))
+        if plan.placing and plan.placing.notes_lines:
+            stack.enter_context(noting_rank_lines(run))
         yield

@@ -20,6 +20,7 @@ from gradaudit._run.taping.recorder import TapeRecorder
 from gradaudit._run.taping.writes import WriteProbes
 from gradaudit._run.update_notes import UpdateNotes
 from gradaudit._run.watching.layers import Layers
+from gradaudit._run.watching.placer import Placer
 from gradaudit._run.watching.sites import Kind, Sites
 from gradaudit._run.watching.watcher import Watcher
 from gradaudit._torch import compiler
@@ -76,7 +77,8 @@ class OpenRun(GraphListener):
         shelf = str(scratch / f"values-{os.urandom(8).hex()}") if scratch.is_absolute() else ""
         self._tracer = core.Tracer(config, plan, shelf)
         layers = Layers(steps, graphs) if plan.note_layers else None
-        self.sites = Sites(self._tracer, plan, layers)
+        placer = Placer(self._tracer, plan.placing, config) if plan.placing else None
+        self.sites = Sites(self._tracer, plan, layers, placer)
         self.watcher = Watcher(self.sites, config)
         self.update_notes = UpdateNotes(self.watcher.final_gradients.without_gradient)
         self._tape = self._writes = None

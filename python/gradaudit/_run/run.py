@@ -9,6 +9,7 @@ import torch
 from gradaudit._errors import ConfigError
 from gradaudit._probes.probe import require_tensor_and_name
 from gradaudit._run.open_run import OpenRun
+from gradaudit._torch import internals
 
 _Function = TypeVar("_Function")
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
@@ -31,6 +32,16 @@ class Run:
         if not torch.compiler.is_dynamo_compiling():  # The eager run will ask too.
             self._run.asked_role = True
         return self._run.is_reference
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in this run; 0 without ranks."""
+        return internals.own_rank()
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks in this run, which may be another in the reference."""
+        return torch.distributed.get_world_size() if internals.has_other_ranks() else 1
 
     def watch(self, /, *objects: Any, **named: Any) -> None:
         """Attaches probes to modules, optimizers, tensors and anything with a `state_dict()`.

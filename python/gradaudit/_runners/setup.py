@@ -20,6 +20,8 @@ from gradaudit._runners.loading import load_loop
 from gradaudit._runners.scripts.script import Script
 from gradaudit._torch.internals import own_rank
 
+SCRATCH_VARIABLE = "_GRADAUDIT_SCRATCH"  # For ranks, which may be killed before they tidy up.
+
 Loop = Callable[[Any], object] | Script
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 Determinism = Literal["strict", "where possible", "off"]
@@ -67,7 +69,8 @@ def prepare(
         raise ConfigError(f"{prefix}no loop to audit; name one, as in `train: train.py:train`")
     train = loops["train"]
     determinism: Determinism = "off" if config.deterministic == core.Determinism.OFF else "strict"
-    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradaudit-")))
+    folders = tempfile.TemporaryDirectory(prefix="gradaudit-", dir=os.getenv(SCRATCH_VARIABLE))
+    scratch = Path(stack.enter_context(folders))
     anchors = Store(scratch, is_of_one_process=all(map(callable, loops.values())))
     stack.callback(anchors.close)
     setup = Setup(config, device, backend, determinism, own_rank(), scratch, anchors)

@@ -1,6 +1,7 @@
 """Every private PyTorch name that the package uses, but for those in `compiler` and `settings`."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -346,6 +347,14 @@ def has_other_ranks() -> bool:
 
 def own_rank() -> int:
     return torch.distributed.get_rank() if has_other_ranks() else 0
+
+
+def launched_as() -> tuple[int, int]:
+    """This process's rank and the number of ranks, also before a script has started its group."""
+    dist = torch.distributed
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def is_distributed_type(kind: type) -> bool:

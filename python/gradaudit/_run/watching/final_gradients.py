@@ -48,7 +48,7 @@ class FinalGradients(UpdateListener):
         if inverse is None and skipped is None:
             self._sites.observe_together({Kind.FINAL_GRAD: self._gradients_of(optimizer)})
             return
-        for name, grad in self._gradients_of(optimizer):
+        for name, grad in self._sites.placed(self._gradients_of(optimizer), Kind.FINAL_GRAD):
             if not self._sites.selects(name, Kind.FINAL_GRAD):
                 continue
             seen = grad if inverse is None else grad.detach() * inverse.reshape(()).to(grad.device)
@@ -58,7 +58,7 @@ class FinalGradients(UpdateListener):
     def _gradients_of(self, optimizer: Optimizer) -> Iterator[tuple[str, torch.Tensor]]:
         for parameter in parameters_of(optimizer):
             name, grad = self._name_of(parameter), self._gradients.of(parameter)
-            # A partial DTensor is reduced by the update itself.
+            # A partial DTensor is reduced by the update itself, so only its sum over ranks counts.
             is_partial = any(place.is_partial() for place in getattr(grad, "placements", ()))
-            if name is not None and grad is not None and not is_partial:
+            if name is not None and grad is not None and (self._sites.placer or not is_partial):
                 yield name, grad

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from gradaudit._native import core
 from gradaudit._probes.leaves import LeafHooks
 from gradaudit._run.watching.layers import Layers
+from gradaudit._run.watching.placer import Placer
 from gradaudit._torch import internals, tree
 
 _RECORDER = core.AUDIT_RECORDER
@@ -76,8 +77,11 @@ def _readable(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torc
 
 
 class Sites:
-    def __init__(self, tracer: core.Tracer, plan: core.RunPlan, layers: Layers | None) -> None:
+    def __init__(
+        self, tracer: core.Tracer, plan: core.RunPlan, layers: Layers | None, placer: Placer | None
+    ) -> None:
         self.layers = layers
+        self.placer = placer
         self._tracer = tracer
         self._leaves = LeafHooks(_RECORDER)
         self._closed = False
@@ -130,8 +134,21 @@ class Sites:
     ) -> None:
         """With few kernels. Calls `wait` before it reads anything, and as late as it can."""
         if not self._closed:
-            readable = [(kind, _readable(named)) for kind, named in kinds.items()]
+            readable = [
+                (kind, _readable(self.placed(named, kind))) for kind, named in kinds.items()
+            ]
             core.observe_together(readable, _RECORDER, wait)
+
+    def placed(
+        self, named: Iterable[tuple[str, torch.Tensor]], kind: int
+    ) -> Iterable[tuple[str, torch.Tensor]]:
+        """The same, once the core knows where each lies in a whole tensor."""
+        if self.placer is None:
+            return named
+        named = list(named)
+        for name, tensor in named:
+            self.placer.place(name, kind, tensor)
+        return named
 
     def observe_all(self, value: Any, name: str, kind: int) -> None:
         for site, tensor in tree.named_tensors(value, name):

@@ -121,6 +121,8 @@ class Watcher:
         state = self._state(leaves)
         require_distinct(state)
         state += self.copies(leaves)
+        if self._sites.placer and not with_grads:
+            state += self._sites.placer.cuts_of(state)
         self._sites.observe_together({Kind.SURVIVING_GRAD: grads, Kind.STATE: state}, wait)
         if others := self._state_dicts():
             require_distinct(state + others)

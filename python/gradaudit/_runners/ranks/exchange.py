@@ -32,13 +32,15 @@ class Exchange:
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self._store = store
+        # A store's client serves one thread at a time, and the loop may wait in it for long.
+        self._of_watchdog = store.clone()
         self._round = 0
         self._written: list[list[str]] = []  # This rank's keys, for each recent round.
         self._run_began: float | None = None
         self._closed = threading.Event()
 
-    def gather(self, data: bytes) -> list[bytes]:
-        """Every rank's data. All ranks call it equally often."""
+    def gather(self, data: bytes, *, is_for_all: bool = True) -> list[bytes]:
+        """Every rank's data, or else only on rank 0. All ranks call it equally often."""
         starts = range(0, len(data), _CHUNK_BYTES)
         keys = [self._key(self.rank, part) for part in (*range(len(starts)), "parts")]
         chunks = [*(data[start : start + _CHUNK_BYTES] for start in starts), b"%d" % len(starts)]
@@ -46,10 +48,11 @@ class Exchange:
             self._store.set(key, chunk)
         pause = 0.001
         while not self._store.check([self._key(rank, "parts") for rank in range(self.size)]):
-            if reason := self._read("ended"):
+            if reason := _read(self._store, "ended"):
                 raise RemoteError(reason)
             time.sleep(pause := min(2 * pause, 0.05))
-        gathered = [self._fetch(rank) for rank in range(self.size)]
+        is_wanted = is_for_all or self.rank == 0
+        gathered = [self._fetch(rank) for rank in range(self.size) if is_wanted]
         # All have reached this round, so all have read the one before.
         for key in self._written.pop() if self._written else []:
             self._store.delete_key(key)
@@ -78,11 +81,11 @@ class Exchange:
             # The store may live in rank 0's process.
             self._store.add("left", 1)
             while self.rank == 0 and self._store.add("left", 0) < self.size:
-                if self._read("ended"):
+                if _read(self._store, "ended"):
                     break
                 time.sleep(0.01)
         except BaseException as error:
-            self._end(f"rank {self.rank} stopped: {type(error).__name__}: {error}")
+            _end(self._store, f"rank {self.rank} stopped: {type(error).__name__}: {error}")
             raise
         finally:
             self._closed.set()
@@ -95,27 +98,20 @@ class Exchange:
         parts = range(int(self._store.get(self._key(rank, "parts"))))
         return b"".join(self._store.get(self._key(rank, part)) for part in parts)
 
-    def _read(self, key: str) -> str:
-        return self._store.get(key).decode(errors="replace") if self._store.check([key]) else ""
-
-    def _end(self, reason: str) -> None:
-        """The first reason stands."""
-        with suppress(RuntimeError):
-            self._store.compare_set("ended", "", reason.encode(errors="replace"))
-
     def _watch(self) -> None:
         """Each rank listens for the next one's heartbeat."""
+        store = self._of_watchdog
         neighbour = (self.rank + 1) % self.size
         beats, silent = 0, 0
         stuck_since: float | None = None
         while not self._closed.wait(_BEAT_SECONDS):
             try:
-                self._store.add(f"beats/{self.rank}", 1)
-                heard = self._store.add(f"beats/{neighbour}", 0)
+                store.add(f"beats/{self.rank}", 1)
+                heard = store.add(f"beats/{neighbour}", 0)
                 beats, silent = heard, silent + 1 if heard == beats else 0
                 if silent > _SILENT_BEATS:
-                    self._end(f"rank {neighbour} has died, or never joined this audit")
-                reason = self._read("ended") or self._read(f"trouble/{self._round}")
+                    _end(store, f"rank {neighbour} has died, or never joined this audit")
+                reason = _read(store, "ended") or _read(store, f"trouble/{self._round}")
             except RuntimeError:
                 reason = "the process that held the ranks' store has died"
             began, now = self._run_began, time.monotonic()
@@ -125,10 +121,20 @@ class Exchange:
                 stuck_since = now
             elif now - stuck_since > max(_GRACE_SECONDS, min(stuck_since - began, 300)):
                 # Nothing can interrupt a thread that waits in a collective.
-                self._end(reason)
+                _end(store, reason)
                 print(f"gradaudit: ending rank {self.rank}, since {reason}", file=sys.stderr)
                 sys.stderr.flush()
                 os._exit(2)
+
+
+def _read(store: Any, key: str) -> str:
+    return store.get(key).decode(errors="replace") if store.check([key]) else ""
+
+
+def _end(store: Any, reason: str) -> None:
+    """The first reason stands."""
+    with suppress(RuntimeError):
+        store.compare_set("ended", "", reason.encode(errors="replace"))
 
 
 @contextmanager

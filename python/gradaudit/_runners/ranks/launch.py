@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,13 +26,7 @@ def process_group() -> Iterator[bool]:
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() or dist.is_initialized():
         yield True
         return
-    backend = "gloo"
-    if gpus := torch.cuda.device_count():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpus)
-        # NCCL refuses two ranks on one GPU.
-        if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= gpus and dist.is_nccl_available():
-            backend = "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, timeout=_COLLECTIVE_TIMEOUT)
+    start_group()
     with _explaining_termination(dist.get_rank()):
         yield dist.get_rank() == 0
         # torchrun ends all ranks when one exits with a verdict, so rank 0 must be done by then.
@@ -41,6 +36,17 @@ def process_group() -> Iterator[bool]:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Each rank exits with the verdict.
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def start_group(**meeting: Any) -> None:
+    """`meeting` says how the ranks find each other; by default, as the environment does."""
+    backend = "gloo"
+    if gpus := torch.cuda.device_count():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpus)
+        # NCCL refuses two ranks on one GPU.
+        if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= gpus and dist.is_nccl_available():
+            backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, timeout=_COLLECTIVE_TIMEOUT, **meeting)
 
 
 @contextmanager

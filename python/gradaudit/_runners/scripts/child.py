@@ -144,7 +144,7 @@ def _run(job: "Job", folder: Path, on_interrupt: Any) -> None:
         has_stopped = trace.facts.stopped or trace.facts.failure is not None
         result = Result(trace=core.pack_trace(trace), needs_all_memory=needs_all_memory())
     except ConfigError as error:
-        result = Result(config_error=str(error))
+        result = Result(config_error=error)
     except Exception as error:
         result = Result(traceback=user_traceback(error))
     (folder / "draft").write_bytes(pickle.dumps(result))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradaudit._errors import ConfigError
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.scripts.shield import Shield
 from gradaudit._runners.setup import Setup
@@ -26,6 +27,6 @@ class Job:
 @dataclass(frozen=True)
 class Result:
     trace: bytes = b""
-    config_error: str = ""
+    config_error: ConfigError | None = None
     traceback: str = ""
     needs_all_memory: bool = False  # Whether it ran short of GPU memory, or asked what is free.

@@ -88,7 +88,7 @@ class ScriptProcess:
         result: Result = pickle.loads((self._folder / RESULT).read_bytes())
         self.needs_all_memory = result.needs_all_memory
         if result.config_error:
-            raise ConfigError(result.config_error)
+            raise result.config_error
         if result.traceback:
             raise RemoteError(f"{name} failed. {said}{result.traceback}")
         return core.unpack_trace(result.trace)

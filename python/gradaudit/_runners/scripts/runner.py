@@ -10,6 +10,7 @@ from gradaudit._runners.local import LocalRunner
 from gradaudit._runners.scripts.batches import Batches
 from gradaudit._runners.scripts.entropy import without_entropy
 from gradaudit._runners.scripts.observer import Observer
+from gradaudit._runners.scripts.own_ranks import without_own_ranks
 from gradaudit._runners.scripts.script import Script
 from gradaudit._runners.scripts.stopping import Stopper
 from gradaudit._runners.setup import Setup
@@ -47,6 +48,7 @@ class ScriptRunner(LocalRunner):
         with (
             nullcontext() if self._writer else batches.watching(),
             without_entropy(run, self.setup.config.seed),
+            without_own_ranks(is_reference=run.is_reference),
             Observer(run, stopper).watching() as observer,
         ):
             with stopper.around(sys._getframe()):
