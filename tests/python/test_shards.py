@@ -170,3 +170,18 @@ def test_traces_of_one_rank_and_of_those_that_a_script_starts(capsys):
     assert gradaudit.load_trace("two").ranks == 2
     assert main(["diff", "one", "two"]) == 0
     assert "joined from 2 ranks" in capsys.readouterr().out
+
+
+def test_workers_that_are_no_ranks_run_as_they_are(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(
+        "import pathlib, torch\n"
+        "def prepare(number): pathlib.Path(f'part{number}').write_text('1')\n"
+        "torch.multiprocessing.start_processes(prepare, nprocs=2, start_method='fork')\n"
+        "size = sum(int(pathlib.Path(f'part{n}').read_text()) for n in (0, 1))\n"
+        "model = torch.nn.Linear(size, 1)\n"
+        "model(torch.ones(size)).backward()\n"
+        "torch.optim.SGD(model.parameters()).step()\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    assert main(["record", "-o", "trace", "train.py"]) == 0
+    assert gradaudit.load_trace("trace").ranks == 1

@@ -417,6 +417,11 @@ def wait_for_collective(call: core.Call, result: Any) -> Any:
     return result[0], c10d._create_work_from_future(future).boxed()
 
 
+def in_place_of_new_groups(make: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Of each process group, the default one too, under whatever name a script imported it."""
+    return patched(torch.distributed.distributed_c10d, "_new_process_group_helper", make)
+
+
 def default_store(prefix: str) -> Any:
     """The default process group's store, with keys of our own."""
     store = torch.distributed.distributed_c10d._get_default_store()

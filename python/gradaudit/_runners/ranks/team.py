@@ -146,7 +146,8 @@ def _serve(pipe: Connection, job: bytes, environment: dict[str, str], folder: Pa
     rank, size = int(environment["RANK"]), int(environment["WORLD_SIZE"])
     try:
         # A file, since a TCPStore would listen on every network.
-        start_group(store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
+        store = dist.FileStore(str(folder / "store"), size)  # type: ignore[attr-defined]
+        start_group(store=store, rank=rank, world_size=size)
         with ExitStack() as stack:
             work = pickle.loads(job)(stack)
             for request in _requests(pipe):

@@ -16,25 +16,32 @@ from typing import Any
 
 import torch.distributed as dist
 import torch.multiprocessing
+from torch.multiprocessing.spawn import ProcessRaisedException
+from torch.multiprocessing.spawn import start_processes as start_really
 
 from gradaudit._errors import OwnRanksError
 from gradaudit._torch import internals
 from gradaudit._torch.patching import patched
+
+_IS_A_RANK = "gradaudit starts this rank itself"
 
 
 @contextmanager
 def without_own_ranks(*, is_reference: bool) -> Iterator[None]:
     rank, ranks = internals.launched_as()
     address = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-    is_spawned = False
+    is_spawned, asked = False, 0
     start_group, popen = dist.init_process_group, subprocess.Popen.__init__
 
     def start_processes(
-        fn: Callable[..., object], args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any
+        fn: Callable[..., object], args: Any = (), nprocs: int = 1, *more: Any, **named: Any
     ) -> Any:
-        nonlocal is_spawned
-        if nprocs != ranks:
-            raise OwnRanksError(nprocs, is_reference)
+        nonlocal is_spawned, asked
+        if nprocs != ranks:  # They may be plain workers, which only running them shows.
+            asked = nprocs
+            return start_really(
+                functools.partial(_as_plain_worker, fn), args, nprocs, *more, **named
+            )
         is_spawned = ranks > 1
         fn(rank, *args)
         return SimpleNamespace(join=lambda *_, **__: True, pids=lambda: [os.getpid()])
@@ -59,4 +66,17 @@ def without_own_ranks(*, is_reference: bool) -> Iterator[None]:
             stack.enter_context(patched(home, "start_processes", start_processes))
         stack.enter_context(patched(dist, "init_process_group", init_process_group))
         stack.enter_context(patched(subprocess.Popen, "__init__", open_process))
-        yield
+        try:
+            yield
+        except ProcessRaisedException as error:
+            if _IS_A_RANK in str(error):
+                raise OwnRanksError(asked, is_reference) from None
+            raise
+
+
+def _as_plain_worker(fn: Callable[..., object], *args: Any) -> None:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise RuntimeError(_IS_A_RANK)
+
+    with internals.in_place_of_new_groups(refuse):
+        fn(*args)
