@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <memory>
 
 #include "checks/causes/causes.h"
@@ -22,6 +23,14 @@ constexpr std::size_t kNamesShown = 3;
 
 // A recording of one process has sketches that were summed in floats, and hashes of another kind.
 constexpr double kLeastStoredError = 1e-6;
+
+// As the ranks have it.
+std::string shapes_of(const Trace& joined, const std::string& name) {
+  std::set<std::string> shapes;
+  for (const Copies& copies : pieces_of(joined, {name, Kind::State}, std::nullopt))
+    shapes.insert(bracketed(copies[0].record->shape));
+  return list_some({shapes.begin(), shapes.end()}, kNamesShown);
+}
 
 // Parameters that were not compared.
 void file_unmatched(Audit& audit) {
@@ -47,9 +56,12 @@ void file_unmatched(Audit& audit) {
   if (!unplaced.empty()) {
     audit.casebook.obstacles.push_back(
         {concat("the ranks' parts of ", list_some(unplaced, kNamesShown),
-                " do not make up the reference's tensors"),
-         "build the same model on both sides; for a recording, say under shards how plain tensors "
-         "are split",
+                " do not make up the reference's tensors: the first has the shape ",
+                shapes_of(reference, unplaced[0]), " there, and ",
+                shapes_of(candidate, unplaced[0]), " here"),
+         "build the same model on both sides, and let the reference have it whole; a recording "
+         "places a plain tensor only if a rule under shards has its dimension, and all ranks have "
+         "equal parts",
          kSort});
   }
   if (!absent.empty()) {
@@ -76,6 +88,19 @@ Finding explain_start(const Baseline& baseline, const Outcome& fault, const Join
   return finding;
 }
 
+// Two ranks whose copies of the state have parted.
+std::optional<std::pair<int, int>> parted_copies(const Trace& candidate, const Outcome& fault) {
+  if (fault.site().kind != Kind::State || !candidate.facts.optimized.contains(fault.site().name))
+    return {};
+  for (const Copies& copies : pieces_of(candidate, fault.site(), fault.step)) {
+    for (const auto& [rank, piece] : copies) {
+      if (distance(copies[0].record->fingerprint, piece->fingerprint).relative() > fault.error / 2)
+        return std::pair(copies[0].rank, rank);
+    }
+  }
+  return {};
+}
+
 // For a difference that no reduction accounts for.
 void explain_otherwise(const Baseline& baseline, const Outcome& fault, const Samples& samples,
                        const JoinedRuns& runs, Finding& finding) {
@@ -84,6 +109,12 @@ void explain_otherwise(const Baseline& baseline, const Outcome& fault, const Sam
                                                         *candidate.find_step(fault.step));
   if (setting && fault.site().kind == Kind::State) {
     apply(*setting, finding);
+  } else if (const auto ranks = parted_copies(candidate, fault)) {
+    finding.cause = Cause::RanksDisagree;
+    finding.rank = ranks->second;
+    finding.message = concat("after the update, this parameter differs between rank ",
+                             ranks->second, " and rank ", ranks->first);
+    finding.fix = "make the same update on all ranks, or send each owner's result to the others";
   } else if (samples.are_split && !candidate.facts.batch_norms.empty()) {
     finding.cause = Cause::BatchStatistics;
     finding.message = concat(*candidate.facts.batch_norms.begin(),
@@ -94,12 +125,24 @@ void explain_otherwise(const Baseline& baseline, const Outcome& fault, const Sam
     finding.measure.clear();
   } else if (is_gradient(fault.site().kind) && fault.mismatch == Mismatch::Values) {
     finding.source = runs.lines_of(0, fault.step).outside_autograd;
-    finding.message = "the ranks' gradient is not the reference's";
-    finding.fix = finding.source
-                      ? "autograd does not know this collective; use the one from "
-                        "torch.distributed.nn.functional"
-                      : "look at the collectives in the forward and the backward, and divide the "
-                        "loss by a count over all ranks";
+    finding.message =
+        "the ranks' gradient is not the reference's, and no factor or missing reduction accounts "
+        "for it";
+    finding.fix =
+        finding.source
+            ? "autograd does not know this collective; use the one from "
+              "torch.distributed.nn.functional"
+            : "see first that the ranks' loss is the reference's: its collectives, its masks, and "
+              "its count of tokens over all ranks. Clip only after the reduction";
+    std::vector<std::string> extra;
+    std::ranges::set_difference(candidate.facts.optimized, baseline.reference->facts.optimized,
+                                std::back_inserter(extra));
+    if (!extra.empty()) {
+      finding.details.push_back(
+          {"see",
+           concat("only the ranks train ", list_some(extra, kNamesShown),
+                  "; if the reference ties such a weight, sum the gradients of its copies")});
+    }
   }
 }
 
@@ -206,6 +249,8 @@ void check_shards(Audit& audit, const JoinedRuns& runs) {
 }  // namespace
 
 Report audit_ranks(const Config& config, RanksRunner runner, std::optional<Casebook> stored) {
+  if (!stored && (!config.has(Check::Parity) || config.has(Check::Accumulation)))
+    throw ConfigError("between two numbers of ranks there is only check: parity");
   Config of_parity = config;
   of_parity.checks = {Check::Parity};
   const Loops loops{.has_other_reference = true,

@@ -84,7 +84,8 @@ Finding not_reduced(Finding finding, std::pair<int, int> ranks, const RankLines&
 }
 
 std::string with_digits(double factor) {
-  return concat(std::setprecision(3), factor);
+  constexpr double kNearOne = 0.05;
+  return concat(std::setprecision(std::fabs(factor - 1) < kNearOne ? 6 : 3), factor);
 }
 
 Finding scaled(Finding finding, double factor, double slack, std::size_t ranks,

@@ -59,7 +59,8 @@ Samples compare(const Fed& whole, const Fed& parts, const Record& first) {
   } else if (std::fabs(whole.squares - parts.squares) > slack * whole.squares) {
     finding.message = "the ranks' samples do not make up the reference's batch";
     finding.fix =
-        "draw the whole batch from one seed on every rank, and then take the rank's part of it";
+        "draw the whole batch from one seed on every rank, and then take the rank's part of it; "
+        "with a DataLoader, turn shuffling off for this audit";
   } else {
     return samples;
   }

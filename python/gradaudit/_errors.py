@@ -32,7 +32,10 @@ class OwnRanksError(ConfigError):
 
     def __str__(self) -> str:
         key = "reference_ranks" if self.is_of_reference else "ranks"
-        return f"the script starts {self.ranks} ranks itself, so {key} must be {self.ranks} too"
+        return (
+            f"the script starts {self.ranks} ranks itself, and {key} is another number. Let it "
+            "start as many as the variable WORLD_SIZE says, or give the reference other arguments"
+        )
 
 
 class NoGpuError(ConfigError):

@@ -147,7 +147,7 @@ TEST_F(Diff, TheRankThatWentWrongFirstSpeaksForAll) {
 TEST_F(Diff, ReplicasAreHeldAgainstOneProcess) {
   const Recording one = stored({script()});
   EXPECT_EQ(diff({}, one, stored({script(), script()})).verdict, Verdict::Pass);
-  EXPECT_EQ(gist(diff({}, one, stored({script(), off(2, 2)}))), "wrong_update in 2 at w (state)");
+  EXPECT_EQ(gist(diff({}, one, stored({script(), off(2, 2)}))), "ranks_disagree in 2 at w (state)");
 }
 
 TEST_F(Diff, HoldsReplicasAgainstEachOther) {

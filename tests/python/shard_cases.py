@@ -133,6 +133,19 @@ def scaled_in_bfloat16(run, factor):
     parallel.train(run, model, mesh, backward)
 
 
+def update_by_owners(run):
+    model = nn.Linear(8, 4)
+    optimizer = torch.optim.SGD(list(model.parameters())[run.rank :: run.world_size], lr=0.1)
+    fit(run, DistributedDataParallel(model), optimizer)
+
+
+def untied(run):
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 8, bias=False))
+    tied = model[0].weight
+    model[2].weight = tied if run.world_size == 1 else nn.Parameter(tied.detach().clone())
+    fit(run, DistributedDataParallel(model))
+
+
 def lost_layer(run):
     model = nn.ModuleDict({"first": nn.Linear(8, 4), "second": nn.Linear(4, 4)})
     if run.world_size > 1:

@@ -102,6 +102,8 @@ def test_dropout_is_left_out():
         (shard_cases.rate_by_ranks, "wrong_update", "lr"),
         (shard_cases.crossed_parts, "wrong_shard", "holds [:, 6:12] of this tensor"),
         (shard_cases.misplaced_dtensor, "wrong_shard", "where its place is [0:4, :]"),
+        (shard_cases.update_by_owners, "ranks_disagree", "differs between rank 1 and rank 0"),
+        (shard_cases.untied, "wrong_backward", "only the ranks train 2.weight"),
         (shard_cases.a_little_off, "not_reduced", "rank 1, step 0, bias"),
     ],
 )
@@ -136,6 +138,20 @@ def test_an_error_on_one_rank_ends_all():
 def test_a_loop_that_cannot_be_sent_is_refused():
     with pytest.raises(gradaudit.ConfigError, match="Define it at the top of a module"):
         against_one(lambda run: None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"reference_ranks": 1}, "needs ranks too"),
+        ({"ranks": 0}, "at least 1"),
+        ({"shards": {"match": "weight"}}, "needs match and dim"),
+        ({"ranks": 2, "reference_ranks": 1, "check": "accumulation"}, "only check: parity"),
+    ],
+)
+def test_settings_that_make_no_sense_are_refused(settings, words):
+    with pytest.raises(gradaudit.ConfigError, match=words):
+        gradaudit.audit(parallel.ddp, **settings)
 
 
 def test_ranks_are_started_for_an_audit_of_each_against_itself():

@@ -56,6 +56,8 @@ def _counts_of(ranks: int | None, reference_ranks: int | None) -> Counts:
     launched = dist.get_world_size() if has_group else 1
     if launched > 1 and ranks not in (None, launched):
         raise ConfigError(f"ranks is {ranks}, but {launched} are running already; leave it out")
+    if reference_ranks and not (ranks or has_group):
+        raise ConfigError("reference_ranks needs ranks too, unless torchrun has started them")
     candidate = ranks or launched
     must_start = ranks is not None and not (has_group and ranks == launched)
     return Counts(candidate, reference_ranks or candidate, must_start)

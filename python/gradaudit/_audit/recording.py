@@ -46,7 +46,7 @@ def record(
                 shutil.rmtree(path, ignore_errors=True)
             raise
 
-    return with_own_ranks(config, {**settings, "reference": None}, attempt)
+    return with_own_ranks(config, {**settings, "reference": None, "reference_ranks": None}, attempt)
 
 
 def _record_here(

@@ -162,7 +162,7 @@ TEST_F(Running, LaterReferenceRunsStayOnTheCapturesPath) {
   EXPECT_EQ(gist(report), "wrong_update in 3 at w (state)");
   // The baseline, the other path, and the rerun and the noise that compare the paths come first.
   const auto later = std::span(plans).subspan(3 + 1 + 2);
-  EXPECT_EQ(std::ranges::count(later, Role::Reference, &RunPlan::role), 1 + 8 + 2);
+  EXPECT_EQ(std::ranges::count(later, Role::Reference, &RunPlan::role), 1 + 8 + 1);
   for (const RunPlan& plan : later) {
     EXPECT_EQ(plan.capturing_steps.has_value(), plan.role == Role::Reference) << plan.purpose;
   }
