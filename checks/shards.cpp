@@ -233,6 +233,11 @@ void check_shards(Audit& audit, const JoinedRuns& runs) {
       file_difference(audit, runs, *root);
     }
   }
+  // Probe rules may leave out all in which the ranks differ.
+  if (casebook.findings.empty() && casebook.obstacles.empty() && audit.config.probes.empty()) {
+    if (auto finding = find_repeated_work(*baseline.probed.trace))
+      casebook.findings.push_back(std::move(*finding));
+  }
   if (audit.config.tolerance.mode == Tolerance::Mode::Auto) file_resolutions(baseline, casebook);
   // All that follows differs, and a pass would vouch for it.
   if (!casebook.findings.empty() && first_fault(audit.config, casebook) == nullptr) {

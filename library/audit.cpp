@@ -42,6 +42,8 @@ Report audit_loops(const Loop& train, const std::filesystem::path& path, const L
   if (!path.empty()) read_config_file(path, config);
   config.compile.reset();  // A config may serve Python too.
   if (!train) throw ConfigError("there is no loop to audit");
+  if (config.ranks || config.reference_ranks)
+    throw ConfigError("ranks and reference_ranks need Python; in C++, an audit has one process");
   if (config.grad_attribute.text != "grad") {
     throw ConfigError(config.grad_attribute.where + ": in C++, gradients are in grad()");
   }

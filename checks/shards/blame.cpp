@@ -158,10 +158,11 @@ std::optional<Finding> blame_reduction(const Trace& candidate, const Comparison&
   }
   if (wrong.empty()) return std::nullopt;
   // The last is nearest to the loss, and so to the missing reduction.
-  for (auto outcome = wrong.rbegin(); outcome != wrong.rend(); ++outcome) {
-    const auto groups = pieces_of(candidate, (*outcome)->site(), fault.step);
-    if (const auto ranks = unlike_copies(groups, **outcome)) {
-      return not_reduced(describe_divergence(**outcome, comparison, false), *ranks,
+  std::ranges::reverse(wrong);
+  for (const Outcome* outcome : wrong) {
+    const auto groups = pieces_of(candidate, outcome->site(), fault.step);
+    if (const auto ranks = unlike_copies(groups, *outcome)) {
+      return not_reduced(describe_divergence(*outcome, comparison, false), *ranks,
                          lines_of(ranks->second));
     }
   }

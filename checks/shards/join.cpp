@@ -105,7 +105,7 @@ bool differ(const Copies& copies) {
 }
 
 Fingerprint furthest_sum(const std::vector<Copies>& groups, const Record* expected) {
-  const Fingerprint usual = sum_of(groups, {});
+  Fingerprint usual = sum_of(groups, {});
   if (expected == nullptr || std::ranges::none_of(groups, differ)) return usual;
   const Sketch sums = usual.whole_sketch();
   const Sketch wanted = expected->fingerprint.whole_sketch();

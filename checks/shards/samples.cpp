@@ -9,6 +9,9 @@
 namespace gradaudit {
 namespace {
 
+constexpr const char* kOwnPart =
+    "give each rank its own part of the batch, by its rank or with a DistributedSampler";
+
 // What ranks were fed at one site. Those that split a model are fed the same, which counts once.
 struct Fed {
   std::map<std::uint64_t, std::vector<int>> ranks;  // By what they got.
@@ -47,8 +50,7 @@ Samples compare(const Fed& whole, const Fed& parts, const Record& first) {
     finding.message = concat("ranks ", shared->second[0], " and ", finding.rank,
                              " read the same samples, so the ranks together see only ", parts.rows,
                              " of the reference's ", whole.rows, " rows");
-    finding.fix =
-        "give each rank its own part of the batch, by its rank or with a DistributedSampler";
+    finding.fix = kOwnPart;
     finding.evidence["ranks"] = shared->second;
   } else if (parts.elements != whole.elements) {
     // Padding to each batch's longest sample gives other sizes too.
@@ -84,6 +86,27 @@ Samples compare_samples(const Trace& reference, const Trace& candidate, int step
     all.difference->summary = concat("the runs were fed different inputs in step ", step);
   }
   return all;
+}
+
+std::optional<Finding> find_repeated_work(const Trace& candidate) {
+  std::map<std::uint64_t, int> first_with;
+  for (int rank = 0; rank < std::ssize(candidate.ranks); ++rank) {
+    std::uint64_t work = 0;
+    for (const Step& step : candidate.ranks[rank].steps)
+      work += step.records.back().fingerprint.hash;
+    const int first = first_with.try_emplace(work, rank).first->second;
+    if (work == 0 || first == rank || candidate.steps.empty()) continue;
+    return Finding{.cause = Cause::DifferentInputs,
+                   .step = candidate.steps[0].index,
+                   .rank = rank,
+                   .summary = "two ranks do the same work",
+                   .message = concat(
+                       "ranks ", first, " and ", rank,
+                       " read the same samples, and compute the very same from them in every step"),
+                   .fix = kOwnPart,
+                   .evidence = {{"ranks", {first, rank}}}};
+  }
+  return std::nullopt;
 }
 
 }  // namespace gradaudit

@@ -18,4 +18,8 @@ struct Samples {
 // Of two joined runs, by the counts and the sums of squares of what their first modules got.
 Samples compare_samples(const Trace& reference, const Trace& candidate, int step);
 
+// Two ranks that computed the very same in every step. No layout has a use for that, though the
+// gradients are right if the reference has read no more.
+std::optional<Finding> find_repeated_work(const Trace& candidate);
+
 }  // namespace gradaudit

@@ -54,11 +54,14 @@ void add_data(const Step& step, std::vector<Record>& records) {
   }
 }
 
-void add_narrowest_type(const Step& step, std::vector<Record>& records) {
+void add_work(const Step& step, std::vector<Record>& records) {
+  Record& work = records.emplace_back();
   const double eps = coarsest_eps(step);
-  const auto found = std::ranges::find(step.records, eps,
-                                       [](const Record& record) { return info(record.dtype).eps; });
-  if (found != step.records.end()) records.emplace_back().dtype = found->dtype;
+  for (const Record& record : step.records) {
+    if (info(record.dtype).eps == eps) work.dtype = record.dtype;
+    if (is_of_activation(record.site.kind) || record.site.kind == Kind::ParamGrad)
+      work.fingerprint.hash += mix64(record.fingerprint.hash + 1);
+  }
 }
 
 }  // namespace
@@ -81,7 +84,7 @@ Trace share_of(const Trace& trace) {
     Step& small =
         share.steps.emplace_back(step.index, pieces_in(step.records, trace.facts), step.update);
     add_data(step, small.records);
-    add_narrowest_type(step, small.records);
+    add_work(step, small.records);
   }
   return share;
 }

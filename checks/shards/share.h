@@ -10,7 +10,8 @@ namespace gradaudit {
 // - in the start, the state as the rank itself has it;
 // - in a step, one input for all the data that a site was fed, as a vector whose `order` is its
 // rows;
-// - in a step, one value of the narrowest type that it computed in.
+// - last in a step, its work: the narrowest type that it computed in, and a hash of its activations
+//   and of the gradients that it made itself.
 Trace share_of(const Trace& trace);
 
 // Whether a rank's record is a piece of a whole tensor, and none of those others.

@@ -71,10 +71,11 @@ std::optional<Tolerance> select(const Config& config, const Site& site) {
 }
 
 std::optional<int> split_dim(const Config& config, std::string_view name) {
-  for (auto rule = config.shards.rbegin(); rule != config.shards.rend(); ++rule) {
-    if (any_covers(rule->globs, name)) return rule->dim;
+  std::optional<int> dim;
+  for (const ShardRule& rule : config.shards) {
+    if (any_covers(rule.globs, name)) dim = rule.dim;
   }
-  return std::nullopt;
+  return dim;
 }
 
 bool allows(const Config& config, Cause cause, std::string_view site) {

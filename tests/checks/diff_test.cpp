@@ -146,7 +146,10 @@ TEST_F(Diff, TheRankThatWentWrongFirstSpeaksForAll) {
 
 TEST_F(Diff, ReplicasAreHeldAgainstOneProcess) {
   const Recording one = stored({script()});
-  EXPECT_EQ(diff({}, one, stored({script(), script()})).verdict, Verdict::Pass);
+  Trace other = script();
+  scale(at(other, 0, {"fc", Kind::Value}), 2);
+  EXPECT_EQ(diff({}, one, stored({script(), other})).verdict, Verdict::Pass);
+  EXPECT_EQ(diff({}, one, stored({script(), script()})).summary, "two ranks do the same work");
   EXPECT_EQ(gist(diff({}, one, stored({script(), off(2, 2)}))), "ranks_disagree in 2 at w (state)");
 }
 

@@ -45,6 +45,16 @@ def larger_batch(run):
     with_middle(run, data=lambda run, x: x[2 * run.rank :][:4])
 
 
+def whole_batch_everywhere(run):
+    with_middle(run, data=lambda _, x: x)
+
+
+def whole_batch_under_fsdp(run):
+    model = parallel.Model()
+    parallel.shard_fully(model, parallel.mesh_of(run))
+    parallel.train(run, model)
+
+
 def other_weights(run):
     up, down = nn.Linear(8, 16 // run.world_size), nn.Linear(16 // run.world_size, 4, bias=False)
     model = nn.Sequential(up, nn.Tanh(), down)

@@ -98,6 +98,8 @@ def test_dropout_is_left_out():
         (shard_cases.other_weights, "start_state", "start from other weights"),
         (shard_cases.other_samples, "different_inputs", "do not make up the reference's batch"),
         (shard_cases.larger_batch, "different_inputs", "take 8 rows in a step"),
+        (shard_cases.whole_batch_everywhere, "different_inputs", "read the same samples"),
+        (shard_cases.whole_batch_under_fsdp, "different_inputs", "read the same samples"),
         (shard_cases.batch_norm, "batch_statistics", "SyncBatchNorm"),
         (shard_cases.rate_by_ranks, "wrong_update", "lr"),
         (shard_cases.crossed_parts, "wrong_shard", "holds [:, 6:12] of this tensor"),
@@ -159,6 +161,7 @@ def test_ranks_are_started_for_an_audit_of_each_against_itself():
     assert [finding.cause for finding in report.findings] == ["ranks_disagree"]
 
 
+@pytest.mark.slow
 def test_under_torchrun_only_the_reference_is_started():
     loop = ROOT / "examples/bugs/not_reduced.py:reduced_copy"
     done = torchrun("-m", "gradaudit", "run", loop, "--reference-ranks", 1)
