@@ -118,7 +118,9 @@ def planted(architecture, mistake, seed):
     return train
 
 
-@pytest.mark.parametrize("architecture", [gpt, resnet, lstm, bert])
+@pytest.mark.parametrize(
+    "architecture", [gpt, resnet, lstm, pytest.param(bert, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_planted_mistake_gets_its_cause(mistake, architecture, device):
     report = gradaudit.audit(planted(architecture, mistake, seed=0), device=device)

@@ -1,5 +1,7 @@
 """What the process that forks a team's ranks imports for them."""
 
+import atexit
+import gc
 import os
 from importlib import import_module
 from unittest import mock
@@ -9,3 +11,5 @@ with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
     import_module("gradaudit._audit.audit")
     import_module("gradaudit._torch.compiler").load()
     import_module("torch.distributed.fsdp")
+gc.freeze()  # Collections in a rank then neither walk nor copy all that.
+atexit.register(gc.unfreeze)  # Or extensions report their objects as leaked.
