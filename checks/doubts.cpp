@@ -29,21 +29,6 @@ std::optional<Obstacle> other_skips(const Baseline& baseline, const Root& root) 
   return std::nullopt;
 }
 
-// Without noise runs, a difference in the lower half of the digits may well be rounding.
-std::optional<Obstacle> unmeasured_rounding(const Baseline& baseline, const Outcome& fault) {
-  if (baseline.noise_failure.empty() || fault.mismatch != Mismatch::Values || fault.limit > 0)
-    return {};
-  if (fault.before_step && fault.step == 0) return {};
-  if (fault.error >= std::sqrt(coarsest_eps(*baseline.reference->find_step(fault.step)))) return {};
-  return Obstacle{
-      concat(describe(fault.site()), " is off by ", scientific(fault.error),
-             ", and rounding could not be measured: ", baseline.noise_failure),
-      baseline.has_bare
-          ? "let the loop run when its ops round otherwise, or give a tolerance in place of auto"
-          : "record the reference with --noise, or give a tolerance in place of auto",
-      kSort};
-}
-
 // Eager makes such a draw in every step, and a graph only once, so all later ones are others.
 std::optional<Obstacle> host_draws(const Baseline& baseline, const Finding& finding) {
   if (finding.cause != Cause::DifferentInputs && finding.cause != Cause::Randomness) return {};
@@ -79,6 +64,21 @@ std::optional<int> recurrence(const Record& output, const Trace& trace) {
 
 }  // namespace
 
+std::optional<Obstacle> unmeasured_rounding(const Baseline& baseline, const Outcome& fault,
+                                            double eps) {
+  if (baseline.noise_failure.empty() || fault.mismatch != Mismatch::Values || fault.limit > 0)
+    return {};
+  if (fault.before_step && fault.step == 0) return {};
+  if (fault.error >= std::sqrt(eps)) return {};
+  return Obstacle{
+      concat(describe(fault.site()), " is off by ", scientific(fault.error),
+             ", and rounding could not be measured: ", baseline.noise_failure),
+      baseline.has_bare
+          ? "let the loop run when its ops round otherwise, or give a tolerance in place of auto"
+          : "record the reference with --noise, or give a tolerance in place of auto",
+      kSort};
+}
+
 std::optional<Obstacle> doubt_of(const Baseline& baseline, const Root& root,
                                  const Finding& finding) {
   const Outcome& fault = *root.outcome;
@@ -92,7 +92,9 @@ std::optional<Obstacle> doubt_of(const Baseline& baseline, const Root& root,
   if (auto obstacle = host_draws(baseline, finding)) return obstacle;
   if (finding.is_certain) return {};
   if (auto obstacle = other_skips(baseline, root)) return obstacle;
-  return is_only_a_phase(finding) ? unmeasured_rounding(baseline, fault) : std::nullopt;
+  if (!is_only_a_phase(finding) || baseline.noise_failure.empty()) return {};
+  return unmeasured_rounding(baseline, fault,
+                             coarsest_eps(*baseline.reference->find_step(fault.step)));
 }
 
 std::optional<Obstacle> one_sided_warm_up(const Baseline& baseline) {

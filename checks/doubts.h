@@ -15,4 +15,9 @@ std::optional<Obstacle> doubt_of(const Baseline& baseline, const Root& root,
 // the reference's.
 std::optional<Obstacle> one_sided_warm_up(const Baseline& baseline);
 
+// Without noise runs, a difference in the lower half of the digits may well be rounding. `eps` is
+// of the narrowest type that the step computes in.
+std::optional<Obstacle> unmeasured_rounding(const Baseline& baseline, const Outcome& fault,
+                                            double eps);
+
 }  // namespace gradaudit

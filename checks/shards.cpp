@@ -148,19 +148,12 @@ void explain_otherwise(const Baseline& baseline, const Outcome& fault, const Sam
 
 std::optional<Obstacle> doubt_about(const Baseline& baseline, const Root& root,
                                     const Finding& finding, double eps) {
-  const Outcome& fault = *root.outcome;
   if (is_only_a_phase(finding) && baseline.reference->facts.draws) {
     return Obstacle{"the model draws random numbers, and ranks draw others than one process",
                     "for this audit, turn off dropout and all else that is random in the model",
                     kSort};
   }
-  if (!baseline.noise_failure.empty() && fault.limit == 0 && fault.mismatch == Mismatch::Values &&
-      fault.error < std::sqrt(eps)) {
-    return Obstacle{concat(describe(fault.site()), " is off by ", scientific(fault.error),
-                           ", and rounding could not be measured: ", baseline.noise_failure),
-                    "record the reference with --noise, or give a tolerance in place of auto",
-                    kSort};
-  }
+  if (auto obstacle = unmeasured_rounding(baseline, *root.outcome, eps)) return obstacle;
   return doubt_of(baseline, root, finding);
 }
 

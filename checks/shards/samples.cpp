@@ -89,13 +89,14 @@ Samples compare_samples(const Trace& reference, const Trace& candidate, int step
 }
 
 std::optional<Finding> find_repeated_work(const Trace& candidate) {
+  if (candidate.steps.empty()) return std::nullopt;
   std::map<std::uint64_t, int> first_with;
   for (int rank = 0; rank < std::ssize(candidate.ranks); ++rank) {
     std::uint64_t work = 0;
     for (const Step& step : candidate.ranks[rank].steps)
       work += step.records.back().fingerprint.hash;
     const int first = first_with.try_emplace(work, rank).first->second;
-    if (work == 0 || first == rank || candidate.steps.empty()) continue;
+    if (work == 0 || first == rank) continue;
     return Finding{.cause = Cause::DifferentInputs,
                    .step = candidate.steps[0].index,
                    .rank = rank,

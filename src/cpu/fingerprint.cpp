@@ -213,26 +213,34 @@ void merge(const Partial& partial, Sums& sums) {
 
 }  // namespace
 
-Fingerprint fingerprint(const View& view, const ParallelFor& parallel_for) {
-  const Layout layout = scalar_layout(view);
-  const std::uint64_t piece = piece_of(layout, info(info(view.dtype).scalar).size);
+Fingerprint sum_of_pieces(std::int64_t pieces, const ParallelFor& parallel_for,
+                          const AddPieces& add) {
   Sums sums{};
   std::mutex guard;
   const auto work = [&](std::int64_t begin, std::int64_t end) {
     Partial partial;
-    with_format(view.dtype, [&]<typename Format>(Format) {
-      add_pieces<Format>(layout, piece, begin, end, partial);
-    });
+    add(begin, end, partial);
     const std::scoped_lock lock(guard);
     merge(partial, sums);
   };
-  const auto pieces = static_cast<std::int64_t>((layout.count + piece - 1) / piece);
   if (parallel_for && pieces > 1) {
     parallel_for(pieces, work);
   } else {
     work(0, pieces);
   }
   return finish(sums);
+}
+
+Fingerprint fingerprint(const View& view, const ParallelFor& parallel_for) {
+  const Layout layout = scalar_layout(view);
+  const std::uint64_t piece = piece_of(layout, info(info(view.dtype).scalar).size);
+  const auto pieces = static_cast<std::int64_t>((layout.count + piece - 1) / piece);
+  return sum_of_pieces(pieces, parallel_for,
+                       [&](std::int64_t begin, std::int64_t end, Partial& partial) {
+                         with_format(view.dtype, [&]<typename Format>(Format) {
+                           add_pieces<Format>(layout, piece, begin, end, partial);
+                         });
+                       });
 }
 
 std::vector<std::byte> copy_values(const View& view) {

@@ -3,8 +3,10 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 
-#include "src/sums.h"
+#include "src/cpu/fingerprint.h"
 
 namespace gradaudit::cpu {
 
@@ -20,5 +22,11 @@ struct Partial {
   alignas(64) std::array<double, std::size_t{2} * kBuckets> sketch{};
   alignas(64) std::array<double, std::size_t{2} * kBuckets> mask_sketch{};
 };
+
+using AddPieces = std::function<void(std::int64_t begin, std::int64_t end, Partial& partial)>;
+
+// Has `add` take in all pieces of a tensor, on as many threads as there are.
+Fingerprint sum_of_pieces(std::int64_t pieces, const ParallelFor& parallel_for,
+                          const AddPieces& add);
 
 }  // namespace gradaudit::cpu

@@ -39,10 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="D", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--ranks", metavar="N", type=int, help="start N ranks on this machine")
     parser.add_argument(
-        "--reference-ranks",
-        metavar="N",
-        type=int,
-        help="hold them against N ranks, mostly 1",
+        "--reference-ranks", metavar="N", type=int, help="hold them against N ranks, mostly 1"
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as in python -m")
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -92,11 +89,11 @@ def target_of(arguments: argparse.Namespace) -> Target:
     else:
         raise ConfigError(f"{name} is a config already, so leave out --config")
 
-    read_config(config, settings, read := core.Config())
-    # Between two numbers of ranks, there is only parity.
-    has_all_checks = is_script(name) and read.reference_ranks is None
-    read_config(None, {"check": _CHECKS} if has_all_checks else {}, read := core.Config())
+    read_config(None, {"check": _CHECKS} if is_script(name) else {}, read := core.Config())
     read_config(config, {}, read)
+    if is_script(name) and (arguments.reference_ranks or read.reference_ranks):
+        # Between two numbers of ranks, there is only parity.
+        read_config(config, {}, read := core.Config())
     if is_script(name):
         settings.setdefault("check", json.loads(read.json())["check"])
     steps = arguments.steps
