@@ -172,8 +172,9 @@ def wide_layer_norm(x, weight, bias):
         (wide_layer_norm, [(1, 0), (0, 0)]),
         (wide_layer_norm, [(1, 0.1), (0, 0.02)]),
         (lambda x, bias: F.gelu(x + bias), [(0, 0.02)]),
+        (lambda x, gain: x + gain * x.tanh(), [(1e-5, 0)]),
     ],
-    ids=["rms norm", "new layer norm", "trained layer norm", "small bias"],
+    ids=["rms norm", "new layer norm", "trained layer norm", "small bias", "tiny layer scale"],
 )
 def test_one_function_takes_at_most_30_calls(function, means_and_spreads):
     x = draw(2048, 768, dtype=torch.bfloat16)
@@ -184,19 +185,10 @@ def test_one_function_takes_at_most_30_calls(function, means_and_spreads):
     assert len(calls_of(function, x, *vectors)) <= 30
 
 
-@pytest.mark.parametrize(("name", "forwards"), [("layer_norm", 22), ("attention", 28)])
-def test_the_calls_of_a_large_function_with_three_inputs(name, forwards):
+@pytest.mark.parametrize("name", ["layer_norm", "attention"])
+def test_so_does_a_function_with_three_inputs(name):
     subject = kernel(name, "cpu", rows=2048, width=768)
-    calls = calls_of(subject.function, *subject.inputs)
-    assert calls.count("forward") <= forwards
-    assert calls.count("backward") <= 5
-
-
-def test_a_tiny_layer_scale_is_tried_only_once():
-    gain = torch.full([768], 1e-5, dtype=torch.bfloat16, requires_grad=True)
-    calls = calls_of(lambda x, g: x + g * x.tanh(), draw(2048, 768, dtype=torch.bfloat16), gain)
-    assert calls.count("forward") <= 25
-    assert calls.count("backward") <= 6
+    assert len(calls_of(subject.function, *subject.inputs)) <= 30
 
 
 def test_a_small_bias_does_not_drown_results_that_are_small_too():

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,7 +46,27 @@ class Function:
         incoming: Callable[[Tensors], Tensors],
         blank: float = math.nan,
     ) -> dict[int, torch.Tensor | None]:
-        """`incoming` is given the results. New memory holds `blank` until it is written."""
+        """`incoming` is given the results."""
+        with ExitStack() as stack:
+            sums = {
+                index: torch.zeros_like(main)
+                for index, owner in self.owners.items()
+                if isinstance(main := vars(owner).get("main_grad"), torch.Tensor)
+            }
+            for index, zeros in sums.items():
+                stack.enter_context(patched(self.owners[index], "main_grad", zeros))
+            stack.enter_context(self.watched(blank))
+            leaves, results = self._run(changed)
+            given = [copy_of(grad) for grad in incoming([result.detach() for result in results])]
+            found = _backward(results, list(leaves.values()), given)
+        returned = {
+            index: grad.to_dense() if grad is not None else None
+            for index, grad in zip(leaves, found, strict=True)
+        }
+        return returned | {i: grad for i, grad in sums.items() if i in leaves and grad.any()}
+
+    def watched(self, blank: float = math.nan) -> AbstractContextManager[Any]:
+        """Within it, a collective raises, and new memory holds `blank` until it is written."""
 
         def handle(call: Call) -> Any:
             if internals.is_collective(call.namespace):
@@ -56,24 +76,7 @@ class Function:
                 result.fill_(blank)
             return result
 
-        with ExitStack() as stack:
-            sums = {
-                index: torch.zeros_like(main)
-                for index, owner in self.owners.items()
-                if isinstance(main := vars(owner).get("main_grad"), torch.Tensor)
-            }
-            for index, zeros in sums.items():
-                stack.enter_context(patched(self.owners[index], "main_grad", zeros))
-            if not self.is_compiled:
-                stack.enter_context(HandingMode(handle, skips_views=True))
-            leaves, results = self._run(changed)
-            given = [copy_of(grad) for grad in incoming([result.detach() for result in results])]
-            found = _backward(results, list(leaves.values()), given)
-        returned = {
-            index: grad.to_dense() if grad is not None else None
-            for index, grad in zip(leaves, found, strict=True)
-        }
-        return returned | {i: grad for i, grad in sums.items() if i in leaves and grad.any()}
+        return nullcontext() if self.is_compiled else HandingMode(handle, skips_views=True)
 
     def _run(self, changed: dict[int, torch.Tensor]) -> tuple[dict[int, torch.Tensor], Tensors]:
         values = [changed.get(index, tensor) for index, tensor in enumerate(self.tensors)]

@@ -127,15 +127,16 @@ class Line:
             shared += float((squares * (other.slope != 0)).sum())
         return count > 8 and 4 * shared < total
 
-    def aim(self, *, against_zero: bool) -> Tensors:
+    def aim(self, *, against_zero: bool, may_be_short: bool) -> Tensors:
         """An incoming gradient that follows the results' own change, so that the signal grows with
-        their number. It must not share the slope's rounding, so it comes from other points.
+        their number.
 
         A change of few ulps overstates the slope, but against a claim of zero any change counts.
         """
         aims = []
-        for (middle, far), response in zip(self._along(0, FARTHEST), self.responses, strict=True):
-            change = (widened(far) - middle).nan_to_num_(0, 0, 0)
+        changes = self._other_changes(may_be_short=may_be_short)
+        for middle, change, response in zip(self._middle, changes, self.responses, strict=True):
+            change.nan_to_num_(0, 0, 0)
             ulp, wobble = _ulp_of(middle), response.wobble.abs()
             usual = response.grain.clamp_max(_median(wobble))
             is_smooth = wobble <= change.abs() / 2 + 4 * usual + 8 * ulp
@@ -206,6 +207,19 @@ class Line:
         """The part of a trial's slack that a larger step would lessen."""
         pairs = zip(incoming, self.responses, strict=True)
         return sum(float((given.abs() * r.unseen).sum(dtype=torch.float64)) for given, r in pairs)
+
+    def _other_changes(self, *, may_be_short: bool) -> Tensors:
+        """Over `FARTHEST` steps. They must not share the slope's rounding. So they come from
+        another point, or weigh the line's own orthogonally to the slope and the wobble."""
+        if not may_be_short:
+            return [widened(far) - middle for middle, far in self._along(0, FARTHEST)]
+        if self.is_straight:
+            changes = (_changes(*values) for values in self._along(0, -2, 2, FARTHEST))
+            return [far - (back + ahead) / 3 for back, ahead, far in changes]
+        return [
+            (widened(ahead) - back).add_(widened(far_ahead) - far_back, alpha=8) * (FARTHEST / 34)
+            for far_back, back, ahead, far_ahead in self._along(-2, -1, 1, 2)
+        ]
 
     def _claim(self, gradients: Steps) -> tuple[float, float, float]:
         """The change that they predict, its variance by rounding, and what underflow may hide."""

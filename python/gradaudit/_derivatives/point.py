@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -21,7 +22,8 @@ _MOST_ON_HOST = 1 << 26  # Numbers of inputs and results. Trials take about 100 
 
 
 class Point:
-    """`first` is a broad incoming gradient, with the gradients for it."""
+    """`broad` is an incoming gradient with a part along the results and one along the ones, since a
+    missing term of a norm or a softmax shows only there."""
 
     def __init__(self, function: Function, layouts: Layouts | None = None) -> None:
         if not all(map(is_plain, function.tensors)):
@@ -36,24 +38,41 @@ class Point:
         self.unwritten: dict[int, core.Portion] = {}
         self.start = inputs
         self.middle: Tensors = []
+        self.broad: Tensors = []
+        self._for_broad: Steps | None = None
         self._is_sharpened = False
-        self.first = self._look_at({i: nearby(x, self.dice) for i, x in inputs.items()}, inputs)
+        self._look_at({i: nearby(x, self.dice) for i, x in inputs.items()}, inputs)
         dtypes = [t.dtype for t in (*inputs.values(), *self.middle)]
         self.eps = max(torch.finfo(d).eps for d in (*dtypes, *function.autocast.values()))
         # A right backward may hold a constant such as 1 / sqrt(d) in its own type, or use TF32.
         self.floor = max(self.eps, 1e-5 if self.eps < 1e-10 else 2e-3)
         if grown := self._grown_vectors(inputs):
-            self.first = self._look_at(self.start | grown, self.start)
+            self._look_at(self.start | grown, self.start)
         self.steppers = {index: Stepper(tensor) for index, tensor in self.start.items()}
 
-    def _look_at(self, start: Steps, otherwise: Steps) -> tuple[Tensors, Steps]:
+    @property
+    def first(self) -> tuple[Tensors, Steps]:
+        """`broad`, with the gradients for it."""
+        if self._for_broad is None:
+            self._for_broad = self._first_gradients()
+        return self.broad, self._for_broad
+
+    def _look_at(self, start: Steps, otherwise: Steps) -> None:
         """`otherwise` serves where the results at `start` are not finite."""
-        self.start = start
-        first = self._look()
-        if _are_finite(self.middle) or all(x is otherwise[i] for i, x in start.items()):
-            return first
-        self.start = otherwise
-        return self._look()
+        self._move_to(start)
+        if not (_are_finite(self.middle) or all(x is otherwise[i] for i, x in start.items())):
+            self._move_to(otherwise)
+
+    def _move_to(self, start: Steps) -> None:
+        with self.function.watched():
+            results = self.function.results(start)
+        if not any(result.numel() for result in results):
+            raise UntriableError("it returns nothing that has a gradient")
+        # A GPU that runs out of memory raises, but a host ends the process.
+        if sum(t.numel() for t in (*results, *start.values()) if t.is_cpu) > _MOST_ON_HOST:
+            raise UntriableError("it is too large to be tried on a CPU")
+        self.start, self.middle = start, [result.clone() for result in results]
+        self.broad, self._for_broad = self.laid_out(map(self._broad, results)), None
 
     def _grown_vectors(self, inputs: Steps) -> Steps:
         """In 16 bits, steps of a small bias vanish in the results. Finding that out by trials would
@@ -89,16 +108,12 @@ class Point:
             tensors[index] = copy_of(self.start[index] * factors[index], like=tensors[index])
         with suppress(Exception):
             point = Point(replace(self.function, tensors=tensors), self._layouts) if grown else None
-            if point and _are_finite(point.middle):
+            if point and _are_finite(point.middle) and point.first:  # Its backward may raise.
                 return point, grown
         return None, []
 
     def gradients(self, incoming: Tensors, point: Steps | None = None) -> Steps:
-        def given(results: Tensors) -> Tensors:
-            if point is None:
-                self._require_same(results)
-            return incoming
-
+        given = (lambda _: incoming) if point else partial(self._if_same, incoming)
         return self._usable(self.function.gradients(point or self.start, given))
 
     def laid_out(self, incoming: Iterable[torch.Tensor]) -> Tensors:
@@ -122,15 +137,14 @@ class Point:
         if self._is_sharpened:
             return
         self._is_sharpened = True
-        incoming = list(map(widened, self.first[0]))
+        incoming = list(map(widened, self.broad))
         has_changed = False
         for place, given in enumerate(incoming):
             pairs = ((s, aim[place]) for line, aim in aimed for s in line.steps.values())
             if alike := [step * aim for step, aim in pairs if step.shape == aim.shape][:1]:
                 incoming[place], has_changed = given + alike[0].sign() * 0.6, True
         if has_changed:
-            incoming = self.laid_out(incoming)
-            self.first = incoming, self.gradients(incoming)
+            self.broad, self._for_broad = self.laid_out(incoming), None
 
     def strides_errors(self, sets: list[list[int]], incoming: Tensors, usual: Steps) -> list[float]:
         """How the gradients of each set of inputs change if `incoming` has other strides."""
@@ -158,32 +172,19 @@ class Point:
         larger = [_rms(g) for g in gradients.values() if g.numel() > gradients[index].numel()]
         return 4 * max(self.eps, 1e-5) * max(filter(math.isfinite, larger), default=0)
 
-    def _look(self) -> tuple[Tensors, Steps]:
-        """The first backward. Its incoming gradient has a part along the results and one along the
-        ones, since a missing term of a norm or a softmax shows only there."""
-        incoming: Tensors = []
-
-        def broad(results: Tensors) -> Tensors:
-            if not any(result.numel() for result in results):
-                raise UntriableError("it returns nothing that has a gradient")
-            # A GPU that runs out of memory raises, but a host ends the process.
-            if sum(t.numel() for t in (*results, *self.start.values()) if t.is_cpu) > _MOST_ON_HOST:
-                raise UntriableError("it is too large to be tried on a CPU")
-            self.middle = [result.clone() for result in results]
-            incoming[:] = self.laid_out(map(self._broad, results))
-            return incoming
-
-        raw = self.function.gradients(self.start, broad)
+    def _first_gradients(self) -> Steps:
+        """It notes which are missing or partly unwritten."""
+        raw = self.function.gradients(self.start, partial(self._if_same, self.broad))
         self.missing = {index for index, grad in raw.items() if grad is None}
         if not _are_finite(grad for grad in raw.values() if grad is not None):
-            cleared = self.function.gradients(self.start, lambda _: incoming, blank=0)
+            cleared = self.function.gradients(self.start, lambda _: self.broad, blank=0)
             for index, grad in raw.items():
                 other = cleared[index]
                 if grad is not None and other is not None:
                     is_unwritten = grad.isnan() & ~other.isnan()
                     if is_unwritten.any():
                         self.unwritten[index] = parts.described(is_unwritten)
-        return incoming, self._usable(raw)
+        return self._usable(raw)
 
     def _broad(self, result: torch.Tensor) -> torch.Tensor:
         values = widened(result).nan_to_num(0, 0, 0)
@@ -193,8 +194,8 @@ class Point:
         unit = (unit / unit.square().mean().sqrt()).nan_to_num_(0).clamp_(-4, 4)
         return (unit + self.dice.signed(result) + 1) * result.isfinite() / 2
 
-    def _require_same(self, results: Tensors) -> None:
-        """Atomics may change the last bits."""
+    def _if_same(self, incoming: Tensors, results: Tensors) -> Tensors:
+        """Raises unless the results are those of before. Atomics may change the last bits."""
         for first, again in zip(self.middle, results, strict=True):
             if first.shape == again.shape and torch.equal(first, again):
                 continue
@@ -206,6 +207,7 @@ class Point:
                 raise UntriableError(
                     "its forward does not repeat itself, as with a generator of its own"
                 )
+        return incoming
 
     def _usable(self, gradients: dict[int, torch.Tensor | None]) -> Steps:
         """Zeros stand for None and NaN, and are wrong if the results move with those elements.

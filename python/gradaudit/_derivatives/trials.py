@@ -96,6 +96,7 @@ class Examination:
     def _try_at_random(self, groups: list[_Group]) -> None:
         """One backward serves all groups."""
         aimed = [self._best_line(group, Direction.RANDOM) for group in groups]
+        self._point.sharpen(aimed)
         sums = [sum(aims[1:], aims[0]) for aims in zip(*(aim for _, aim in aimed), strict=True)]
         incoming = self._point.laid_out(sums)
         gradients = self._point.gradients(incoming)
@@ -112,7 +113,6 @@ class Examination:
         errors = self._point.strides_errors([one.indices for one in groups], incoming, gradients)
         for group, error in zip(groups, errors, strict=True):
             group.strides_error = error
-        self._point.sharpen(aimed)
 
     def _suspects(self, line: Line, incoming: Tensors, gradients: Steps) -> list[parts.Part]:
         ((index, step),) = line.steps.items()
@@ -138,7 +138,7 @@ class Examination:
             self._add_steepest(group, line)
         elif direction == Direction.OUTWARD:
             _add(group, direction, line.outward_trial(*self._point.first, floor=self._point.floor))
-        elif incoming is self._point.first[0]:
+        elif incoming is self._point.broad:
             _add(group, direction, line.trial(*self._point.first))
         elif any(given.any() for given in incoming):
             incoming = self._point.laid_out(incoming)
@@ -283,22 +283,21 @@ class Examination:
         steps = self._steps(group, direction, share)
         line = Line(point.function, point.start, point.middle, steps, share)
         if may_be_short and line.draw_if_straight():
-            incoming = self._incoming(group, direction, line)
+            incoming = self._incoming(group, direction, line, may_be_short=True)
             trial = line.trial(incoming)
             if trial.noise <= point.floor / 8 * abs(trial.observed):
                 group.is_straight |= direction == Direction.RANDOM
                 return line, incoming
         line.draw()
-        return line, self._incoming(group, direction, line)
+        return line, self._incoming(group, direction, line, may_be_short=may_be_short)
 
     def _steps(self, group: _Group, direction: Direction, share: float) -> Steps:
         point = self._point
-        gradients = point.first[1]
         steps = {}
         for index in group.indices:
             stepper = point.steppers[index]
             if direction == Direction.STEEPEST:
-                way = stepper.steepest(gradients[index]) * point.dice.around_one(stepper.size)
+                way = stepper.steepest(point.first[1][index]) * point.dice.around_one(stepper.size)
             elif direction == Direction.OUTWARD:
                 way = stepper.start.sign() * point.dice.around_one(stepper.size)
             else:
@@ -308,15 +307,17 @@ class Examination:
             steps[index] = stepper.along(way.clamp_(-2, 2), share)
         return steps
 
-    def _incoming(self, group: _Group, direction: Direction, line: Line) -> Tensors:
-        broad = self._point.first[0]
+    def _incoming(
+        self, group: _Group, direction: Direction, line: Line, *, may_be_short: bool
+    ) -> Tensors:
+        broad = self._point.broad
         if direction == Direction.STEEPEST:
             return line.on_level(broad) if group.has_stairs else broad
         is_loss = self._result_count == 1 and self._has_few_results()
         if direction == Direction.OUTWARD or (direction == Direction.RANDOM and is_loss):
             return broad
         is_empty = direction == Direction.PART and group.part and group.part.is_empty
-        return line.aim(against_zero=bool(is_empty))
+        return line.aim(against_zero=bool(is_empty), may_be_short=may_be_short)
 
     def _weigh(self, group: _Group, direction: Direction) -> core.Weighed:
         return core.weigh_trials(group.trials.get(direction, []), self._point.floor)
