@@ -44,6 +44,7 @@ int Taper::begin_graph(Bindings before) {
 void Taper::add_uses(const std::vector<Operand>& operands, bool fingerprint,
                      std::vector<Use>& uses) {
   uses.reserve(operands.size());
+  std::vector<Sighting> sightings;
   for (const auto& [argument, position, tensor] : operands) {
     if (why_unreadable(tensor) || tensor._is_zerotensor() || tensor.numel() == 0) continue;
     uses.push_back({.argument = std::string(argument),
@@ -56,8 +57,9 @@ void Taper::add_uses(const std::vector<Operand>& operands, bool fingerprint,
                     .on_host = !is_on_device(tensor)});
     if (!fingerprint) continue;
     uses.back().slot = slots_++;
-    observe(tensor, {std::to_string(uses.back().slot), Kind::Value}, enrolment_.id());
+    sightings.emplace_back(tensor, Site{std::to_string(uses.back().slot), Kind::Value});
   }
+  if (!sightings.empty()) observe_together(sightings, enrolment_.id());
 }
 
 std::optional<Op> Taper::begin_op(const Call& call) {

@@ -140,6 +140,24 @@ def test_no_model_is_kept_alive(mistake, device):
     assert [model() for model in models] == [None] * len(models)
 
 
+def test_a_model_dies_with_its_run_and_needs_no_collection(device):
+    """On a GPU, one would follow each run, and take longer than the run."""
+    models = []
+
+    def setup(parts):
+        assert [model() for model in models] == [None] * len(models)
+        models.append(weakref.ref(parts.model))
+
+    train = loop(setup=setup, before_step=decay_rate_at_step_4)
+    gradaudit.audit(loop(before_step=decay_rate_at_step_4), device=device)  # Imports make cycles.
+    gc.disable()
+    try:
+        report = gradaudit.audit(train, device=device)
+    finally:
+        gc.enable()
+    assert (report.findings[0].cause, len(models)) == ("frozen_scalar", 5)
+
+
 def resident_bytes():
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096

@@ -62,6 +62,7 @@ class TapeRecorder(GraphListener):
                 yield
         finally:
             core.hide_probes_from_only_mode(False)
+            del self._eager.handle  # A cycle would keep the loop's models until a collection.
             for finalizer in self._finalizers:
                 finalizer.detach()
 
