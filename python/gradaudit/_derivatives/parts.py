@@ -51,8 +51,8 @@ def outlying_part(claimed: torch.Tensor, observed: torch.Tensor) -> Part | None:
     for dim in (1, 0) if min(gaps.shape) > 1 else (0,):
         gap = gaps.sum(dim, keepdim=True).abs()
         size = sizes.sum(dim, keepdim=True).abs()
-        shares = gap / (size + size.mean())
-        is_out = _stands_out(gap) & _stands_out(shares) & (shares > 1 / 6)
+        usual = gap.flatten().kthvalue(max(gap.numel() * 9 // 10 - 1, 1)).values
+        is_out = (gap > 8 * usual) & (gap > (size + size.mean()) / 6)
         if part := _part(is_out.expand_as(gaps).reshape(claimed.shape), is_empty=False):
             return part
     return None
@@ -66,10 +66,6 @@ def last_lines(result: torch.Tensor) -> torch.Tensor:
         matrix[:, -1] = matrix.shape[1] > 1
         matrix[-1, :] |= matrix.shape[0] > 1
     return mask
-
-
-def _stands_out(numbers: torch.Tensor) -> torch.Tensor:
-    return numbers > 8 * numbers.flatten().kthvalue(max(numbers.numel() * 9 // 10 - 1, 1)).values
 
 
 def _part(mask: torch.Tensor, *, is_empty: bool) -> Part | None:
