@@ -13,6 +13,7 @@ import torch
 
 import gradaudit
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 
 PARAMETERS, STEPS, SHAPE = 20, 2, (1024, 8)
 TENSORS_OF_STEP = 2 * PARAMETERS
@@ -30,7 +31,7 @@ def share_of(rank: int, ranks: int, tensors: torch.Tensor) -> bytes:
     def observe(kind: core.Kind) -> None:
         for name in names:
             tracer.place(name, kind.value, placement)
-            core.observe(next(remaining), name, kind.value, core.AUDIT_RECORDER, None)
+            shim.observe(next(remaining), name, kind.value, core.AUDIT_RECORDER, None)
 
     for step in range(STEPS):
         tracer.begin_step(step)

@@ -18,8 +18,8 @@
 namespace gradaudit {
 namespace {
 
-constexpr auto kSort = Obstacle::Sort::Comparison;
-constexpr std::size_t kNamesShown = 3;
+constexpr auto kUnlike = Obstacle::Sort::Comparison;
+constexpr std::size_t kPartsShown = 3;
 
 // A recording of one process has sketches that were summed in floats, and hashes of another kind.
 constexpr double kLeastStoredError = 1e-6;
@@ -29,7 +29,7 @@ std::string shapes_of(const Trace& joined, const std::string& name) {
   std::set<std::string> shapes;
   for (const Copies& copies : pieces_of(joined, {name, Kind::State}, std::nullopt))
     shapes.insert(bracketed(copies[0].record->shape));
-  return list_some({shapes.begin(), shapes.end()}, kNamesShown);
+  return list_some({shapes.begin(), shapes.end()}, kPartsShown);
 }
 
 // Parameters that were not compared.
@@ -55,19 +55,19 @@ void file_unmatched(Audit& audit) {
   }
   if (!unplaced.empty()) {
     audit.casebook.obstacles.push_back(
-        {concat("the ranks' parts of ", list_some(unplaced, kNamesShown),
+        {concat("the ranks' parts of ", list_some(unplaced, kPartsShown),
                 " do not make up the reference's tensors: the first has the shape ",
                 shapes_of(reference, unplaced[0]), " there, and ",
                 shapes_of(candidate, unplaced[0]), " here"),
          "build the same model on both sides, and let the reference have it whole; a recording "
          "places a plain tensor only if a rule under shards has its dimension, and all ranks have "
          "equal parts",
-         kSort});
+         kUnlike});
   }
   if (!absent.empty()) {
     audit.casebook.obstacles.push_back(
-        {concat("no rank has ", list_some(absent, kNamesShown)),
-         "keep the whole model's names on each rank, as a ModuleDict of layers does", kSort});
+        {concat("no rank has ", list_some(absent, kPartsShown)),
+         "keep the whole model's names on each rank, as a ModuleDict of layers does", kUnlike});
   }
 }
 
@@ -140,7 +140,7 @@ void explain_otherwise(const Baseline& baseline, const Outcome& fault, const Sam
     if (!extra.empty()) {
       finding.details.push_back(
           {"see",
-           concat("only the ranks train ", list_some(extra, kNamesShown),
+           concat("only the ranks train ", list_some(extra, kPartsShown),
                   "; if the reference ties such a weight, sum the gradients of its copies")});
     }
   }
@@ -151,7 +151,7 @@ std::optional<Obstacle> doubt_about(const Baseline& baseline, const Root& root,
   if (is_only_a_phase(finding) && baseline.reference->facts.draws) {
     return Obstacle{"the model draws random numbers, and ranks draw others than one process",
                     "for this audit, turn off dropout and all else that is random in the model",
-                    kSort};
+                    kUnlike};
   }
   if (auto obstacle = unmeasured_rounding(baseline, *root.outcome, eps)) return obstacle;
   return doubt_of(baseline, root, finding);
@@ -179,7 +179,7 @@ void file_difference(Audit& audit, const JoinedRuns& runs, const Root& root) {
   }
   Samples samples = compare_samples(*baseline.reference, candidate, fault.step);
   if (samples.difference && candidate.facts.is_script && !samples.are_repeated) {
-    casebook.obstacles.push_back({samples.difference->message, samples.difference->fix, kSort});
+    casebook.obstacles.push_back({samples.difference->message, samples.difference->fix, kUnlike});
     return;
   }
   if (samples.difference) {
@@ -236,7 +236,7 @@ void check_shards(Audit& audit, const JoinedRuns& runs) {
   if (!casebook.findings.empty() && first_fault(audit.config, casebook) == nullptr) {
     casebook.obstacles.push_back(
         {"nothing can be compared after an allowed finding, since the sides have parted",
-         "take that difference out of the loop for this audit", kSort});
+         "take that difference out of the loop for this audit", kUnlike});
   }
   const Facts& facts = baseline.probed.trace->facts;
   if (facts.failure) casebook.findings.push_back(describe_failure(*facts.failure, facts));

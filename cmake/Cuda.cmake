@@ -1,6 +1,6 @@
 # Sets GRADAUDIT_WITH_CUDA. If it is on, enables the language and defines gradaudit_cudart.
 set(GRADAUDIT_WITH_CUDA OFF)
-if(NOT GRADAUDIT_CUDA OR (GRADAUDIT_CUDA STREQUAL "AUTO" AND TORCH_ROOT AND NOT TORCH_HAS_CUDA))
+if(NOT GRADAUDIT_CUDA)
   return()
 endif()
 
@@ -15,16 +15,23 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # The driver compiles the PTX for any other GPU, such as that of the machine a wheel goes to.
-  set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real)
+  set(compiler ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX})
+  list(GET compiler 0 compiler)
+  execute_process(COMMAND ${compiler} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
     OUTPUT_VARIABLE capabilities ERROR_QUIET)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${capabilities}")
-  # A driver cannot compile the PTX of a newer toolkit, so this machine's GPUs get their own code.
   list(TRANSFORM capabilities REPLACE "\\." "")
-  list(TRANSFORM capabilities APPEND -real)
-  list(APPEND CMAKE_CUDA_ARCHITECTURES ${capabilities})
+  # A driver cannot compile the PTX of a newer toolkit, so this machine's GPUs get their own code.
+  # Any other GPU, and one that nvcc does not know, takes the PTX.
+  set(CMAKE_CUDA_ARCHITECTURES 75-virtual)
+  foreach(capability IN LISTS capabilities ITEMS 90)
+    if(known MATCHES "sm_${capability}\n" AND capability GREATER_EQUAL 75)
+      list(APPEND CMAKE_CUDA_ARCHITECTURES ${capability}-real)
+    endif()
+  endforeach()
   list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+  message(STATUS "GPU code: ${CMAKE_CUDA_ARCHITECTURES}")
 endif()
 
 # NVIDIA's wheels have lib, where nvcc looks for lib64.

@@ -1,12 +1,15 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-add_library(gradaudit SHARED audit.cpp draws.cpp execution.cpp noise.cpp)
+set(sources audit.cpp draws.cpp execution.cpp noise.cpp)
+list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+add_library(gradaudit SHARED ${sources})
+gradaudit_unite(gradaudit ${sources})
 target_include_directories(gradaudit PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(gradaudit PRIVATE gradaudit_hooks gradaudit_checks)
-if(GRADAUDIT_WITH_CUDA AND TORCH_HAS_CUDA)
+target_link_libraries(gradaudit PRIVATE gradaudit_hooks_${TORCH_VERSION} gradaudit_checks gradaudit_core)
+if(GRADAUDIT_WITH_CUDA AND EXISTS ${TORCH_ROOT}/lib/libtorch_cuda.so)
   target_sources(gradaudit PRIVATE cuda_graph.cpp)
   target_link_libraries(gradaudit PRIVATE
     ${TORCH_ROOT}/lib/libtorch_cuda.so ${TORCH_ROOT}/lib/libc10_cuda.so)

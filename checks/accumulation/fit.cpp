@@ -13,7 +13,7 @@ namespace {
 using Eigen::MatrixXd;
 using Eigen::VectorXd;
 
-constexpr double kSketchRounding = 1e-7;
+constexpr double kLeastNoise = 1e-7;
 constexpr int kReweightings = 4;
 
 // One parameter, in units of its own size.
@@ -118,8 +118,7 @@ Fit fit_weights(const std::vector<Equation>& equations, const std::vector<double
           fit);
     const Eigen::Map<const VectorXd> weights(fit.weights.data(), count);
     for (Block& block : blocks) {
-      block.noise =
-          std::max((block.target - block.terms.lazyProduct(weights)).norm(), kSketchRounding);
+      block.noise = std::max((block.target - block.terms.lazyProduct(weights)).norm(), kLeastNoise);
     }
     fit.residual = median_noise(blocks);
   }

@@ -45,7 +45,7 @@ struct Pass {
   }
 };
 
-class Passes {
+class PassLog {
  public:
   void note(const Record& record) {
     if (!is_forward(record.site.kind)) return;
@@ -123,7 +123,7 @@ std::vector<Window> find_windows(const Trace& trace, const Step& step) {
   };
   const ReducedSums reduced(trace, step);
   int updates = 0;
-  Passes passes;
+  PassLog passes;
   for (const Record& record : step.records) {
     passes.note(record);
     if (!is_parameter_gradient(record.site.kind)) continue;

@@ -7,7 +7,7 @@
 namespace gradaudit::causes {
 namespace {
 
-constexpr const char* kFix = "replay the graph once right after its capture";
+constexpr const char* kReplayOnce = "replay the graph once right after its capture";
 
 // Whether the graph had run before that moment, which may be before the timeline starts.
 bool has_run(const Timeline& timeline, int graph, std::size_t at) {
@@ -47,7 +47,7 @@ MaybeDiagnosis unwritten_result(const Scene& read) {
       .source = spot.op().source,
       .message = concat("a graph's ", describe(*spot.use),
                         " is read before the graph has run; a capture computes nothing"),
-      .fix = kFix,
+      .fix = kReplayOnce,
       .evidence = {{"made_by", op_json(*maker)}}};
   add_line(diagnosis, "it is captured", maker->source);
   return diagnosis;
@@ -77,7 +77,7 @@ MaybeDiagnosis only_captured(const Outcome& fault, const Timeline& reference,
           .certain = true,
           .source = op.source,
           .message = "this step captures a graph and does not replay it, so its work is never done",
-          .fix = kFix,
+          .fix = kReplayOnce,
           .evidence = {{"only_in_eager", op_json(op)}}};
     }
   }

@@ -24,10 +24,11 @@ class OpenTracer {
     return tracer_.get();
   }
 
-  Trace close(Facts facts, Tape* tape, std::vector<Measurement> measurements, Answers answers) {
+  Trace close(Facts facts, const std::optional<py::capsule>& tape,
+              std::vector<Measurement> measurements, Answers answers) {
     enrolment_.reset();
     Trace trace = (*this)->finish(std::move(facts));
-    if (tape != nullptr) trace.tape = std::move(*tape);
+    if (tape) trace.tape = std::move(*tape->get_pointer<Tape>());
     trace.measurements = std::move(measurements);
     trace.answers = std::move(answers);
     tracer_.reset();
@@ -43,7 +44,8 @@ void bind_facts(py::module_& module) {
   py::class_<Source>(module, "Source")
       .def(py::init<std::string, int, std::string>())
       .def_readonly("file", &Source::file)
-      .def_readonly("line", &Source::line);
+      .def_readonly("line", &Source::line)
+      .def_readonly("code", &Source::code);
 
   py::class_<Failure>(module, "Failure")
       .def(py::init<std::optional<int>, std::string, std::string, std::optional<Source>,
@@ -165,6 +167,7 @@ void bind_audit(py::module_& module) {
       .def_readwrite("note_layers", &RunPlan::note_layers)
       .def_readonly("tape_captures", &RunPlan::tape_captures)
       .def_readonly("tape_from", &RunPlan::tape_from)
+      .def_readonly("tape_records", &RunPlan::tape_records)
       .def_readonly("writes", &RunPlan::writes)
       .def_readonly("probe_losses", &RunPlan::probe_losses)
       .def_readonly("probe_input_grads", &RunPlan::probe_input_grads)

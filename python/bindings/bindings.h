@@ -1,4 +1,4 @@
-// The parts of the extension module. gradaudit/_core.pyi holds their types.
+// The parts of the extension that needs no torch. gradaudit/_core.pyi holds their types.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -13,8 +13,6 @@ void bind_live(pybind11::module_& module);
 void bind_report(pybind11::module_& module);
 void bind_trace(pybind11::module_& module);
 void bind_shards(pybind11::module_& module);
-void bind_call(pybind11::module_& module);
-void bind_tape(pybind11::module_& module);
 void bind_cuda_graph(pybind11::module_& module);
 void bind_probes(pybind11::module_& module);
 

@@ -11,7 +11,5 @@ PYBIND11_MODULE(_core, module) {  // NOLINT
   gradaudit::bind_live(module);
   gradaudit::bind_probes(module);
   gradaudit::bind_trace(module);
-  gradaudit::bind_call(module);
-  gradaudit::bind_tape(module);
   gradaudit::bind_cuda_graph(module);
 }

@@ -1,1 +1,1 @@
-TORCH_VERSION: str
+BUILD_ID: str

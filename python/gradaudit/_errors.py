@@ -23,6 +23,10 @@ class RemoteError(RuntimeError):
     """A script's process, or another rank, failed. The message says all that is known."""
 
 
+class InstallationError(ImportError):
+    """There is no shim for this torch, and none can be built. The message says what to do."""
+
+
 class OwnRanksError(ConfigError):
     """A script wants to start ranks itself. The audit starts that many, and begins again."""
 

@@ -20,7 +20,7 @@ def rows_under(heading):
 
 
 def cxx_includes():
-    for top in ("src", "shield", "checks", "hooks", "library", "python/bindings"):
+    for top in ("src", "shield", "checks", "hooks", "library", "python/bindings", "python/shim"):
         for path in (ROOT / top).rglob("*"):
             if path.suffix in (".h", ".cpp", ".cu", ".cuh"):
                 for header in re.findall(r'(?m)^#include "(.*)"', path.read_text()):

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import gradaudit
 import ordinary
 from false_alarms import Case, audit
-from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run import anchors
 from gradaudit._torch.ops import HandingMode
 from loops import adam, loop, mlp, where
@@ -175,7 +175,7 @@ def test_a_loop_that_cannot_bear_noise_fails_only_beyond_doubt(scale, verdict, m
 def jittered(op, *tensors, mirrored=False):
     def handle(call):
         result = call.run()
-        core.jitter(call, call.outputs(result), 7, mirrored, 0)
+        shim.jitter(call, call.outputs(result), 7, mirrored, 0)
         return result
 
     with HandingMode(handle):

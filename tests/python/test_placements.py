@@ -8,6 +8,7 @@ import torch
 
 import many_ranks
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 
 STATE = core.Kind.STATE.value
 
@@ -22,7 +23,7 @@ def read(shards, captured=False):
     def observe():
         for tensor, placement in shards:
             tracer.place("x", STATE, placement)
-            core.observe(tensor, "x", STATE, core.AUDIT_RECORDER, None)
+            shim.observe(tensor, "x", STATE, core.AUDIT_RECORDER, None)
 
     if captured:
         graph = torch.cuda.CUDAGraph()

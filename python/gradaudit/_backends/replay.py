@@ -13,6 +13,7 @@ from gradaudit._backends import host_syncs
 from gradaudit._backends.graphed import Graph, GraphBackend
 from gradaudit._errors import NotCapturableError
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._torch import internals, tree
 from gradaudit._torch.graphs import Graphs
 from gradaudit._torch.ops import Call, OpMode
@@ -52,7 +53,7 @@ class _EmulatedGraph:
     def hold(self, tensor: torch.Tensor) -> torch.Tensor:
         """An alias, which later changes to the tensor's shape or storage do not reach. The tensor
         itself would not do: autograd makes one `.grad` only if nobody else holds it."""
-        if storage := core.storage_id(tensor):
+        if storage := shim.storage_id(tensor):
             self.held[storage] += 1
             self._extents[storage] = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
         return tensor.detach()

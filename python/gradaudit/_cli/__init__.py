@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import gradaudit
 from gradaudit._cli import diff, doctor, record, run, schema, target
-from gradaudit._errors import ConfigError, RemoteError, Terminated
+from gradaudit._errors import ConfigError, InstallationError, RemoteError, Terminated
 
 _COMMANDS = {"run": run, "record": record, "diff": diff, "doctor": doctor, "schema": schema}
 
@@ -41,11 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _account_of(error: BaseException) -> str:
-    try:
-        from gradaudit._native import core
-        from gradaudit._torch.source import user_traceback
-    except ImportError as broken:  # It says how to mend the installation, which comes first.
-        return str(broken)
-    text = str(error) if isinstance(error, (ConfigError, RemoteError)) else user_traceback(error)
+    from gradaudit._native import core
+
+    text = str(error)
+    if not isinstance(error, (ConfigError, RemoteError, InstallationError)):
+        try:
+            from gradaudit._torch.source import user_traceback
+        except ImportError as missing:
+            return f"this command needs torch 2.11 or later: {missing}"
+        text = user_traceback(error)
     # Messages quote users' text, which must not steer the terminal.
     return "\n".join(map(core.printable, text.expandtabs().split("\n")))

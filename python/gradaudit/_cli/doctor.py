@@ -6,6 +6,7 @@ import platform
 import shutil
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gradaudit
@@ -52,9 +53,11 @@ def _torch() -> str:
 
 def _extension() -> str:
     from gradaudit._native import core
+    from gradaudit._native.shims import shim
 
     major, minor = divmod(core.cuda_version() // 10, 100)
-    return f"built for this torch, {f'with CUDA {major}.{minor}' if major else 'for the CPU alone'}"
+    devices = f"with CUDA {major}.{minor}" if major else "for the CPU alone"
+    return f"built {devices}; its shim is in {Path(shim.__file__).parent}"
 
 
 def _gpu() -> str:

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run.open_run import OpenRun
 from gradaudit._torch import internals
 from gradaudit._torch.ops import Call, OpMode
@@ -46,7 +47,7 @@ class _Results(OpMode):
             self._calls = self._calls + 1 if step == self._step else 0
             self._step = step
             seed = hash((self._jitter.seed, step, self._calls)) % 2**63
-            core.jitter(call, outputs, seed, self._jitter.mirrored, self._jitter.least_eps)
+            shim.jitter(call, outputs, seed, self._jitter.mirrored, self._jitter.least_eps)
         return result
 
 

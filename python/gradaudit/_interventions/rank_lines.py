@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.steps import StepListener
 from gradaudit._torch import internals, source
@@ -53,7 +54,7 @@ class _Lines(StepListener, UpdateListener):
         if call.namespace == "gradaudit":
             return call.run()
         tensors = [tensor for tensor in call.tensors() if internals.has_values(tensor)]
-        storages = set(map(core.storage_id, tensors))
+        storages = set(map(shim.storage_id, tensors))
         if internals.is_in_backward():
             self._outside_autograd = self._outside_autograd or self._before_backward
         if call.namespace == "c10d":
@@ -64,7 +65,7 @@ class _Lines(StepListener, UpdateListener):
             self._scaling = source.calling_line()
         result = call.run()
         if call.name in _COPIES and internals.has_values(result):
-            self._copies.add(core.storage_id(result))
+            self._copies.add(shim.storage_id(result))
         return result
 
     def _note_collective(self, call: Call, tensors: list[torch.Tensor], storages: set[int]) -> None:
@@ -74,7 +75,7 @@ class _Lines(StepListener, UpdateListener):
         if self._are_of_gradients(storages):
             self._reduction = line
         elif call.name == "allreduce_" and tensors and storages <= self._copies:
-            self._unread[core.storage_id(tensors[0])] = tensors[0], line
+            self._unread[shim.storage_id(tensors[0])] = tensors[0], line
 
     def _are_of_gradients(self, storages: set[int]) -> bool:
         if self._is_updating:
@@ -82,7 +83,7 @@ class _Lines(StepListener, UpdateListener):
         watcher = self._run.watcher
         gradients = (watcher.gradients.of(leaf) for _, leaf in watcher.parameters())
         parts = (internals.local_part(grad) for grad in gradients if grad is not None)
-        return any(internals.has_values(one) and core.storage_id(one) in storages for one in parts)
+        return any(internals.has_values(one) and shim.storage_id(one) in storages for one in parts)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 
 
 class LeafHooks:
@@ -24,7 +25,7 @@ class LeafHooks:
             self._hooks[leaf] = {}
         hooks = self._hooks[leaf]
         if (name, kind) not in hooks:
-            hooks[name, kind] = core.LeafHook(leaf, name, kind, self._recorder)
+            hooks[name, kind] = shim.LeafHook(leaf, name, kind.value, self._recorder)
 
     def detach(self, leaf: torch.Tensor) -> None:
         self._hooks.pop(leaf, {}).clear()

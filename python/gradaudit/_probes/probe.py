@@ -7,6 +7,7 @@ import torch
 
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._probes.leaves import LeafHooks
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
@@ -38,7 +39,7 @@ class Observation:
 
     def tensor(self) -> torch.Tensor:
         """A copy of the values, on the CPU."""
-        values = self._record.tensor()
+        values = shim.tensor_of(self._record.capsule())
         if values is None:
             raise RuntimeError(
                 f"no values were kept for {self.name!r}: the probe needs keep='values', and "
@@ -95,7 +96,7 @@ class Probe:
 
     def __call__(self, tensor: _Tensor, name: str) -> _Tensor:
         """Observes the tensor, and returns the very same object."""
-        core.observe(tensor, name, core.Kind.VALUE.value, self._id(tensor, name), None)
+        shim.observe(tensor, name, core.Kind.VALUE.value, self._id(tensor, name), None)
         return tensor
 
     def grad(self, tensor: _Tensor, name: str) -> _Tensor:
@@ -108,7 +109,7 @@ class Probe:
             kind = core.Kind.PARAM_GRAD if is_parameter else core.Kind.GRAD
             self._leaves.attach(tensor, name, kind)
         else:
-            core.observe_grad(tensor, name, core.Kind.GRAD.value, recorder)
+            shim.observe_grad(tensor, name, core.Kind.GRAD.value, recorder)
         return tensor
 
     def accumulated_grad(self, tensor: _Tensor, name: str) -> _Tensor:
@@ -123,7 +124,7 @@ class Probe:
     def branch(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         """A view of the tensor; only the gradient that flows through that view is observed."""
         recorder = self._id(tensor, name)
-        return core.branch(tensor, name, recorder) if self._can_have_grad(tensor, name) else tensor
+        return shim.branch(tensor, name, recorder) if self._can_have_grad(tensor, name) else tensor
 
     def read(self, stream: torch.cuda.Stream | None = None) -> list[Observation]:
         """All observations since the last read. Waits only for `stream`, or the current one."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run.steps import StepListener, Steps
 from gradaudit._torch import internals
 from gradaudit._torch.settings import syncs_allowed, wait_for_gpus
@@ -111,7 +112,7 @@ def _take_distinct(records: list[core.Record]) -> tuple[_Index, list[torch.Tenso
         key = record.fingerprint.hash, record.dtype, math.prod(record.shape)
         if key not in numbers:
             numbers[key] = len(distinct)
-            distinct.append(record.bytes())
+            distinct.append(shim.bytes_of(record.capsule()))
         index.append((record.name, record.kind_number, record.dtype, record.shape, numbers[key]))
     records.clear()
     return index, distinct

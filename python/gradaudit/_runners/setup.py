@@ -14,7 +14,6 @@ import torch
 
 from gradaudit._errors import ConfigError, NoGpuError
 from gradaudit._native import core
-from gradaudit._native.installation import rebuild_command
 from gradaudit._run.anchors import Store
 from gradaudit._runners.loading import load_loop
 from gradaudit._runners.scripts.script import Script
@@ -130,8 +129,8 @@ def _choose_device(setting: core.Located) -> torch.device:
         raise NoGpuError(f"{problem}: torch sees {torch.cuda.device_count()} CUDA devices")
     if not core.cuda_version():
         raise ConfigError(
-            f"{problem}: gradaudit was built without CUDA. Use `device: cpu`, or build it again, "
-            f"without GRADAUDIT_CUDA=OFF: {rebuild_command()}"
+            f"{problem}: gradaudit was built without CUDA. Use `device: cpu`, or install it again "
+            "without GRADAUDIT_CUDA=OFF, and with pip's --force-reinstall --no-deps --no-cache-dir"
         )
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 

@@ -18,7 +18,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._torch.patching import patched
 
 __all__ = ["OpOverload", "TorchDispatchMode"]
@@ -35,11 +35,11 @@ BACKWARD_START = torch.autograd.graph._engine_run_backward.__code__
 
 
 @functools.cache
-def signature(op: Op) -> core.Signature | None:
+def signature(op: Op) -> shim.Signature | None:
     """None for an op that the dispatcher lacks, such as asks a tensor subclass for its device."""
     if isinstance(op, HigherOrderOperator):
-        return core.Signature.of_higher_order(op.name())
-    return core.Signature.find(op._schema.name, op._schema.overload_name)
+        return shim.Signature.of_higher_order(op.name())
+    return shim.Signature.find(op._schema.name, op._schema.overload_name)
 
 
 @functools.cache
@@ -387,20 +387,20 @@ def parts_of(tensor: Any) -> list[tuple[str, torch.Tensor]]:
     return [("" if is_itself else f"[{name}]", part) for name, part in inner.items()]
 
 
-core.set_subclass_reader(parts_of)
+shim.set_subclass_reader(parts_of)
 
 
 def is_collective(namespace: str) -> bool:
     return namespace.lstrip("_").startswith(("c10d", "dtensor", "fsdp"))
 
 
-def can_wait_for(call: core.Call) -> bool:
+def can_wait_for(call: shim.Call) -> bool:
     """Whether it is a collective. A send or a receive may need the rank's next call to end."""
     is_of_ranks = call.namespace in ("c10d", "_c10d_functional")
     return is_of_ranks and not any(word in call.name for word in ("send", "recv"))
 
 
-def wait_for_collective(call: core.Call, result: Any) -> Any:
+def wait_for_collective(call: shim.Call, result: Any) -> Any:
     """Takes what its op returned, and gives what the caller should get."""
     is_functional = call.namespace != "c10d"
     c10d: Any = torch._C._distributed_c10d
@@ -488,7 +488,7 @@ def run_hook_last(optimizer: torch.optim.Optimizer, hook_id: int) -> None:
 def abandon_pool(device: int, pool: Any) -> None:
     """Ends the allocators' part in a capture that failed, where PyTorch has not."""
     with suppress(RuntimeError):
-        core.end_pinned_allocation_to_pool(pool)
+        shim.end_pinned_allocation_to_pool(pool)
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device, pool)
         torch._C._cuda_releasePool(device, pool)

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._torch import compiler, internals, tree
 
 
-class Call(core.Call):
+class Call(shim.Call):
     def __init__(
         self,
         op: internals.Op,
-        signature: core.Signature,
+        signature: shim.Signature,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._torch import tree
 from gradaudit._torch.ops import Call
 
@@ -40,7 +40,7 @@ def rounds(call: Call) -> bool:
         source = call.args[-1 if call.name == "_to_copy" else 1]
         target = call.args[0].dtype if call.name == "copy_" else call.kwargs.get("dtype")
         return isinstance(source, torch.Tensor) and target not in (None, source.dtype)
-    return call.name != "_local_scalar_dense" and not core.is_exact(call.name)
+    return call.name != "_local_scalar_dense" and not shim.is_exact(call.name)
 
 
 def may_run_twice(call: Call) -> bool:

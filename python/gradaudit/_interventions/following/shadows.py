@@ -18,7 +18,7 @@ import torch
 from gradaudit._interventions.following import kinds_of_ops as ops
 from gradaudit._interventions.following.dither import Dither
 from gradaudit._interventions.following.parts import in_parts
-from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._torch import internals, tree
 from gradaudit._torch.ops import Call
 
@@ -146,7 +146,7 @@ class Shadows:
         for position, output in enumerate(outputs):
             residual = None
             if output.dtype in _RESIDUAL_TYPES and _has_storage(output):
-                eps = core.rounding_eps(call, output) if rounds else 0.0
+                eps = shim.rounding_eps(call, output) if rounds else 0.0
                 self.coarsest_eps = max(self.coarsest_eps, eps)
                 if wider and len(wider) == len(outputs) and wider[position].shape == output.shape:
                     residual = self._residual(wider[position], output, eps, trail)

@@ -16,6 +16,7 @@ from gradaudit._derivatives.calls import line_of
 from gradaudit._derivatives.function import copy_of, is_plain
 from gradaudit._interventions.inquiry.writer import WriterSearch
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run.open_run import OpenRun
 from gradaudit._run.steps import StepListener
 from gradaudit._torch import functions, internals, saving, source, tree
@@ -40,7 +41,7 @@ class Mutations(FunctionListener, StepListener):
     def __init__(self, run: OpenRun, inquiry: core.Inquiry) -> None:
         self._run = run
         self._protected = inquiry.protect
-        self._witness = core.Witness(wait_for_gpus) if inquiry.notes_mutations else None
+        self._witness = shim.Witness(wait_for_gpus) if inquiry.notes_mutations else None
         self._used: list[_Label] = []  # Since the witness was last asked.
         self._search = WriterSearch(run.answers) if inquiry.seeks_writer else None
         self._counts: Counter[str] = Counter()

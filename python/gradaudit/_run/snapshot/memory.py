@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._torch import internals, tree
 from gradaudit._torch.ops import Call, OpMode
 
@@ -70,7 +70,7 @@ class Journal(OpMode):
 
     def handle(self, call: Call) -> Any:
         if call.writes:
-            old = [t for t in call.written_tensors() if core.storage_id(t) not in self._new]
+            old = [t for t in call.written_tensors() if shim.storage_id(t) not in self._new]
             if any(tensor.is_sparse for tensor in old):
                 raise RuntimeError("it writes to a sparse tensor, which could not be put back")
             for memory in self._memories if old else ():
@@ -80,7 +80,7 @@ class Journal(OpMode):
         made = tree.tensors(result)
         for tensor, is_new in zip(made, call.are_new(made), strict=True):
             if is_new and tensor.layout == torch.strided:
-                self._new.add(core.storage_id(tensor))
+                self._new.add(shim.storage_id(tensor))
         if internals.is_collective(call.namespace):
             for memory in self._memories:
                 memory.forget_freed()
@@ -88,7 +88,7 @@ class Journal(OpMode):
 
 
 def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    where = core.storage_id(tensor), tensor.storage_offset()
+    where = shim.storage_id(tensor), tensor.storage_offset()
     return *where, tensor.shape, tensor.stride(), tensor.dtype
 
 

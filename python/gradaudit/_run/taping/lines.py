@@ -3,8 +3,10 @@
 import linecache
 import sys
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._torch import internals, source
 
 Frame = tuple[str, int]
@@ -12,31 +14,43 @@ Frame = tuple[str, int]
 _OUR_FOLDER = str(source.PACKAGE)
 
 
+class _Stack(NamedTuple):
+    caller: shim.Caller
+    source: core.Source | None
+    codes: list[CodeType]  # Its key holds only while they live.
+
+
 class Lines:
     def __init__(self) -> None:
-        # A model's layers repeat a few stacks. A key holds only while its code lives.
-        self._known: dict[bytes, tuple[core.Caller, list[CodeType]]] = {}
+        self._known: dict[bytes, _Stack] = {}  # A model's layers repeat a few.
 
-    def caller(self) -> core.Caller:
-        key = core.stack_key(internals.BACKWARD_START)
+    def caller(self) -> shim.Caller:
+        return self._stack().caller
+
+    def source(self) -> core.Source | None:
+        return self._stack().source
+
+    def _stack(self) -> _Stack:
+        key = shim.stack_key(internals.BACKWARD_START)
         if key not in self._known:
             calls = _calls()
             frames = [(call.f_code.co_filename, call.f_lineno) for call in calls]
             frames = [frame for frame in frames if _is_the_programs(frame[0])]
-            caller = core.Caller(
-                source.user_line(frames),
+            own = source.user_line(frames)
+            caller = shim.Caller(
+                (own.file, own.line, own.code) if own else None,
                 next((f"{file}:{line}" for file, line in frames), ""),
                 any(map(internals.is_autograd_callback, frames)),
                 any(map(_calls_hook, frames[1:])),
             )
-            self._known[key] = caller, [call.f_code for call in calls]
-        return self._known[key][0]
+            self._known[key] = _Stack(caller, own, [call.f_code for call in calls])
+        return self._known[key]
 
 
 def _calls() -> list[FrameType]:
-    """The frames from the caller's caller outwards; in a backward, those that it has called."""
+    """The frames from here outwards; in a backward, those that it has called."""
     calls = []
-    frame: FrameType | None = sys._getframe(2)
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not internals.BACKWARD_START:
         calls.append(frame)
         frame = frame.f_back

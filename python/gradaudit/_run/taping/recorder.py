@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run.compiled import CompiledCode
 from gradaudit._run.steps import Steps
 from gradaudit._run.taping.lines import Lines
@@ -17,6 +18,9 @@ from gradaudit._run.watching.sites import Sites
 from gradaudit._run.watching.watcher import Watcher
 from gradaudit._torch.graphs import GraphListener, Graphs
 from gradaudit._torch.ops import Call, HandingMode
+
+if TYPE_CHECKING:
+    from typing_extensions import CapsuleType
 
 
 @dataclass
@@ -44,7 +48,7 @@ class TapeRecorder(GraphListener):
         self._watcher = watcher
         self._steps = steps
         self._compiled = compiled
-        self._taper = core.Taper(device.index, plan)
+        self._taper = shim.Taper(device.index, self._is_detailed, plan.tape_records)
         self._lines = Lines()
         self._taped: dict[int, _Graph] = {}
         self._capture: tuple[_Graph, HandingMode] | None = None
@@ -61,7 +65,7 @@ class TapeRecorder(GraphListener):
             else:
                 yield
         finally:
-            core.hide_probes_from_only_mode(False)
+            shim.hide_probes_from_only_mode(False)
             del self._eager.handle  # A cycle would keep the loop's models until a collection.
             for finalizer in self._finalizers:
                 finalizer.detach()
@@ -79,7 +83,7 @@ class TapeRecorder(GraphListener):
         if all(graph.knows_writes for graph in self._taped.values()):
             self._sites.storages = None
 
-    def finish(self) -> core.Tape:
+    def finish(self) -> "CapsuleType":
         return self._taper.finish()
 
     def capture_began(self, number: int) -> None:
@@ -94,7 +98,7 @@ class TapeRecorder(GraphListener):
         mode.__enter__()
         # Of a detailed tape's two modes, the one for eager ops has no use for a capture's.
         self._eager.is_idle = True
-        core.hide_probes_from_only_mode(not self._graphs.emulating)
+        shim.hide_probes_from_only_mode(not self._graphs.emulating)
         self._capture = graph, mode
 
     def capture_ending(self, number: int) -> None:
@@ -137,9 +141,9 @@ class TapeRecorder(GraphListener):
     def _await_window(self, step: int) -> None:
         """Until it opens, ops and probes take the short way."""
         self._eager.is_idle = self._first_step is not None and step < self._first_step
-        core.hide_probes_from_only_mode(self._eager.is_idle)
+        shim.hide_probes_from_only_mode(self._eager.is_idle)
 
-    def _bindings(self) -> core.Bindings:
+    def _bindings(self) -> shim.Bindings:
         return self._taper.bindings(list(self._watcher.bound_tensors()), self._watcher.flags())
 
     def _await_release(self, gradient: torch.Tensor) -> None:
@@ -147,10 +151,9 @@ class TapeRecorder(GraphListener):
             self._finalizers.append(weakref.finalize(gradient, self._note_release, storage))
 
     def _note_release(self, storage: int) -> None:
-        if line := self._lines.caller().source:
-            self._taper.note_released(storage, line)
+        self._taper.note_released(storage, self._lines.caller())
 
-    def _begin_op(self, call: Call) -> core.Op | None:
+    def _begin_op(self, call: Call) -> shim.Op | None:
         op = self._taper.begin_op(call)
         if op and op.probes_sum:
             self._await_release(call.args[0])

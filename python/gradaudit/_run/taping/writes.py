@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run.steps import StepListener
 from gradaudit._run.taping.lines import Lines
 from gradaudit._run.watching.sites import Kind, Sites
@@ -48,10 +49,10 @@ class WriteProbes(GraphListener, StepListener):
     def _handle(self, call: Call) -> Any:
         result = call.run()
         op = f"{call.namespace}.{call.name}"
-        line = self._lines.caller().source if op in self._ops else None
+        line = self._lines.source() if op in self._ops else None
         if line and (name := core.name_of_call(op, line)) in self._calls:
             for tensor in call.outputs(result):
-                if core.storage_id(tensor) not in self._watched:
+                if shim.storage_id(tensor) not in self._watched:
                     self._sites.observe(tensor, name, Kind.VALUE)
                     self._observe_place(tensor, name)
         return result

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run.watching.names import Named
 from gradaudit._torch import internals, source
 from gradaudit._torch.settings import syncs_allowed
@@ -56,11 +56,11 @@ class Copies:
         found: Named = []
         # A loop over a list leaves its last item in a variable of its own.
         for group in sorted(groups, key=len, reverse=True):
-            own = [(name, tensor) for name, tensor in group if core.storage_id(tensor) not in taken]
+            own = [(name, tensor) for name, tensor in group if shim.storage_id(tensor) not in taken]
             if new := [(name, tensor) for name, tensor in own if name not in self._is_copy]:
                 self._is_copy |= _judge(new, by_shape, self._earlier)
             copies = [(name, tensor) for name, tensor in own if self._is_copy[name]]
-            taken |= {core.storage_id(tensor) for _, tensor in copies}
+            taken |= {shim.storage_id(tensor) for _, tensor in copies}
             found += copies
         matrices = [weight for weight in dense if weight.dim() > 1] or dense
         self._earlier = _heads_of([(w.shape, w) for w in matrices] + [(flat, w) for w in dense[:1]])

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import torch
 
-from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run.steps import Steps
 from gradaudit._torch import internals
 from gradaudit._torch.graphs import Graphs
@@ -46,4 +46,4 @@ class Layers:
 def _mark_of_generators() -> int:
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
     of_numpy = pickle.dumps(np.random.get_state(legacy=False))
-    return hash((core.generator_mark(gpu), random.getstate(), of_numpy))
+    return hash((shim.generator_mark(gpu), random.getstate(), of_numpy))

@@ -9,6 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._probes.leaves import LeafHooks
 from gradaudit._run.watching.layers import Layers
 from gradaudit._run.watching.placer import Placer
@@ -121,11 +122,11 @@ class Sites:
                 _OBSERVE(tensor, name, kind, _RECORDER, unless)
         elif type(tensor) in _PLAIN:
             if self.storages is not None:
-                self.storages.add(core.storage_id(tensor))
+                self.storages.add(shim.storage_id(tensor))
             if not self._closed:
-                core.observe(tensor, name, kind, _RECORDER, unless)
+                shim.observe(tensor, name, kind, _RECORDER, unless)
         elif self.selects(name, kind) and not torch.nn.parameter.is_lazy(tensor):
-            core.observe(internals.local_part(tensor), name, kind, _RECORDER, unless)
+            shim.observe(internals.local_part(tensor), name, kind, _RECORDER, unless)
 
     def observe_together(
         self,
@@ -137,7 +138,7 @@ class Sites:
             readable = [
                 (kind, _readable(self.placed(named, kind))) for kind, named in kinds.items()
             ]
-            core.observe_together(readable, _RECORDER, wait)
+            shim.observe_together(readable, _RECORDER, wait)
 
     def placed(
         self, named: Iterable[tuple[str, torch.Tensor]], kind: int
@@ -165,7 +166,7 @@ class Sites:
             if self.selects(name, Kind.GRAD):
                 tensor.register_hook(lambda grad: self.observe(grad, name, Kind.GRAD))
         elif not self._closed:
-            core.observe_grad(tensor, name, Kind.GRAD, _RECORDER)
+            shim.observe_grad(tensor, name, Kind.GRAD, _RECORDER)
 
     def branch(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         """A view for one module, so that its share of the tensor's gradient can be probed."""

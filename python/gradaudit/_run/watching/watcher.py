@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradaudit._backends.captured import original
 from gradaudit._errors import ConfigError
 from gradaudit._native import core
+from gradaudit._native.shims import shim
 from gradaudit._run.watching.copies import Copies
 from gradaudit._run.watching.final_gradients import FinalGradients
 from gradaudit._run.watching.gradients import Gradients
@@ -138,7 +139,7 @@ class Watcher:
         leaves = self.parameters()
         named = self._surviving_grads(leaves) + self._state(leaves, with_numbers=False)
         return {
-            core.storage_id(internals.local_part(t))
+            shim.storage_id(internals.local_part(t))
             for _, t in named
             if not torch.nn.parameter.is_lazy(t)
         }

@@ -6,9 +6,8 @@
 
 #include "hooks/ops.h"
 #include "hooks/taper.h"
-#include "python/bindings/bindings.h"
-#include "python/bindings/call.h"
-#include "src/run_plan.h"
+#include "python/shim/call.h"
+#include "python/shim/shim.h"
 
 namespace gradaudit {
 
@@ -18,6 +17,8 @@ namespace {
 
 // A step, and whether it has begun.
 using When = std::pair<int, bool>;
+
+using Line = std::tuple<std::string, int, std::string>;  // The members of a Source.
 
 // Equal for stacks that stand at the same lines, up to a frame that runs `last`, while their code
 // lives. Copies of a code object, as each probed module has, share what goes into it.
@@ -51,20 +52,22 @@ Bindings bindings_of(Taper& taper, const std::vector<std::pair<std::string, at::
 }  // namespace
 
 void bind_tape(py::module_& module) {
-  const py::class_<Tape> tape(module, "Tape");
   const py::class_<Bindings> bindings(module, "Bindings");
   py::class_<Caller>(module, "Caller")
-      .def(py::init<std::optional<Source>, std::string, bool, bool>())
-      .def_readonly("source", &Caller::source);
+      .def(py::init([](std::optional<Line> line, std::string origin, bool is_autograd_callback,
+                       bool calls_hook) {
+        Caller caller{{}, std::move(origin), is_autograd_callback, calls_hook};
+        if (line) caller.source = std::make_from_tuple<Source>(std::move(*line));
+        return caller;
+      }));
   py::class_<Op>(module, "Op").def_property_readonly("probes_sum", [](const Op& op) {
     return op.probe && op.probe->kind == Kind::AccumulatedGrad;
   });
   py::class_<Loan>(module, "Loan").def_readonly("address", &Loan::address);
 
   py::class_<Taper>(module, "Taper")
-      .def(py::init([](std::optional<int> gpu, const RunPlan& plan) {
-        return std::make_unique<Taper>(gpu.value_or(kHost), plan.tape_from.has_value(),
-                                       plan.tape_records);
+      .def(py::init([](std::optional<int> gpu, bool detailed, std::size_t records) {
+        return std::make_unique<Taper>(gpu.value_or(kHost), detailed, records);
       }))
       .def("begin_op", &Taper::begin_op)
       .def("end_eager_op",
@@ -81,7 +84,11 @@ void bind_tape(py::module_& module) {
            })
       .def("note_unwatched_writes", &Taper::note_unwatched_writes)
       .def("collect", &Taper::collect)
-      .def("finish", &Taper::finish)
+      .def("finish",
+           [](Taper& taper) {
+             return py::capsule(new Tape(taper.finish()),
+                                [](void* tape) { delete static_cast<Tape*>(tape); });
+           })
       .def("bindings", bindings_of)
       .def("pin", [](Taper& taper, const at::Tensor& tensor) { return taper.storages.pin(tensor); })
       .def("begin_graph", &Taper::begin_graph)
@@ -107,11 +114,10 @@ void bind_tape(py::module_& module) {
            [](Taper& taper, const Loan& loan, int step) {
              taper.tape.freed.push_back({loan.storage, loan.op, step});
            })
-      .def("note_released", [](Taper& taper, StorageId storage, Source line) {
-        taper.tape.released.emplace(storage, std::move(line));
+      .def("note_released", [](Taper& taper, StorageId storage, const Caller& caller) {
+        if (caller.source) taper.tape.released.emplace(storage, *caller.source);
       });
 
-  module.def("name_of_call", name_of_call);
   module.def("stack_key", stack_key);
   module.def("hide_probes_from_only_mode", hide_probes_from_only_mode);
 }

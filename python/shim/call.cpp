@@ -1,4 +1,4 @@
-#include "python/bindings/call.h"
+#include "python/shim/call.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pybind11/stl.h>
@@ -9,7 +9,7 @@
 #include "hooks/call.h"
 #include "hooks/jitter.h"
 #include "hooks/tensors.h"
-#include "python/bindings/bindings.h"
+#include "python/shim/shim.h"
 
 namespace gradaudit {
 
