@@ -25,9 +25,9 @@ constexpr auto kStages = std::to_array<StageText>({
      "with torch.compiler.disable"},
     {Stage::AotAutograd, "aot_autograd",
      "AOTAutograd brings it in: backend=\"aot_eager\" has it, and backend=\"eager\" does not",
-     "look for in-place updates of tensors that the backward needs, for autocast regions, and for "
-     "a requires_grad that changes; or keep this code out of the graph with "
-     "torch.compiler.disable"},
+     "look for in-place updates of tensors that the backward needs, for autocast regions, for a "
+     "requires_grad that changes, and for Python values read under allow_in_graph; or keep this "
+     "code out of the graph with torch.compiler.disable"},
     {Stage::Inductor, "inductor", "Inductor brings it in: backend=\"aot_eager\" does not have it",
      "keep this code out of the graph with torch.compiler.disable, and report it to PyTorch"},
 });
@@ -99,7 +99,10 @@ bool shows_fault(const Side& side, const Outcome& fault) {
 void name_stage(const Config& config, Runs& runs, const Baseline& baseline, const Root& root,
                 Finding& finding) {
   const Facts& facts = root.side->trace->facts;
-  if (facts.compilation.graphs == 0 || root.outcome->before_step) return;
+  if (facts.compilation.graphs == 0) return;
+  if (finding.cause == Cause::StartState)
+    finding.fix.insert(0, "load checkpoints before torch.compile, which renames the weights; and ");
+  if (root.outcome->before_step) return;
   if (finding.cause == Cause::Nondeterministic) return;  // Any stage may be spared by chance.
   const auto plan = [&](Role role, Stage stage, const std::string& name) {
     RunPlan made = baseline.plan(role, "candidate, compiled up to " + name);
