@@ -36,7 +36,7 @@ def rows():
     return [{"x": x, "labels": x[:4].argmax()} for x in torch.randn(96, 8, generator=generator)]
 
 
-def with_trainer(callbacks, folder, spoiled_from=None, resume=None):
+def with_trainer(callbacks, folder, spoiled_from=None, resume=None, device="cpu"):
     import transformers
 
     class Counting(transformers.Trainer):
@@ -60,7 +60,7 @@ def with_trainer(callbacks, folder, spoiled_from=None, resume=None):
         torch_compile_backend="aot_eager",
         report_to="none",
         disable_tqdm=True,
-        use_cpu=True,
+        use_cpu=device == "cpu",
     )
     trainer = Counting(Net(), arguments, train_dataset=rows(), callbacks=callbacks)
     trainer.seen = defaultdict(list)
@@ -70,7 +70,13 @@ def with_trainer(callbacks, folder, spoiled_from=None, resume=None):
 
 
 def with_lightning(
-    callbacks, folder, spoiled_from=None, package="lightning", manual_every=None, skips=False
+    callbacks,
+    folder,
+    spoiled_from=None,
+    package="lightning",
+    manual_every=None,
+    skips=False,
+    device="cpu",
 ):
     lightning = importlib.import_module(package)
 
@@ -102,7 +108,7 @@ def with_lightning(
     module = Module()
     trainer = lightning.Trainer(
         default_root_dir=folder,
-        accelerator="cpu",
+        accelerator=device,
         max_steps=10,
         accumulate_grad_batches=1 if manual_every else 2,
         enable_progress_bar=False,
@@ -126,8 +132,9 @@ def callback_of(home, **settings):
 
 
 @pytest.mark.parametrize("name", TRAINERS)
-def test_a_late_fault_is_reported_and_the_run_is_as_without_the_guard(name, tmp_path):
+def test_a_late_fault_is_reported_and_the_run_is_as_without_the_guard(name, tmp_path, device):
     home, train, options = TRAINERS[name]
+    options = {**options, "device": device}
     callback = pickle.loads(pickle.dumps(callback_of(home, every=3, on_failure=id)))
     weights, notes = train([callback], tmp_path / "guarded", 7, **options)
     assert [report.verdict for report in callback.reports] == ["pass", "pass", "fail"]
