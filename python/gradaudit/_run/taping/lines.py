@@ -48,9 +48,12 @@ class Lines:
 
 
 def _calls() -> list[FrameType]:
-    """The frames from here outwards; in a backward, those that it has called."""
+    """The frames from the caller's caller outwards; in a backward, those that it has called.
+
+    The caller's own frame would hold itself, and with it every tensor on the stack.
+    """
     calls = []
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code is not internals.BACKWARD_START:
         calls.append(frame)
         frame = frame.f_back
