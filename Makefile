@@ -28,7 +28,6 @@ INPUTS := $(CXX_FILES) CMakeLists.txt pyproject.toml $(wildcard cmake/*.*) \
 	$(shell find python/gradaudit -type f -not -name '*.pyc')
 OWN_TORCH = $$(echo $(abspath $(VENV))/lib/python3*/site-packages/torch)
 WITHOUT_TORCH := -GNinja -DGRADAUDIT_PYTHON=OFF -DGRADAUDIT_CUDA=OFF -DGRADAUDIT_TESTS=ON
-OLDEST := build/torch/$(firstword $(RELEASES))
 
 .PHONY: install demo wheel test test-oldest test-all lint format sanitize sanitize-cpu fuzz clean
 
@@ -76,6 +75,11 @@ build/torch/%: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@.part torch==$*
 	mv $@.part $@
 
+# With its own CUDA libraries, which it loads even without a GPU.
+build/oldest: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $@.part torch==$(firstword $(RELEASES))
+	mv $@.part $@
+
 demo: $(VENV)/.demo
 	$(BIN)/gradaudit run configs/gpt.yaml
 	@echo; echo "Now the same loop with a mistake, which must fail:"
@@ -96,8 +100,8 @@ test: install build/example/build.ninja
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not slow'
 
 # The installed package has no shim for it, so this also builds one as a first import does.
-test-oldest: install $(OLDEST)
-	PYTHONPATH=$(OLDEST) XDG_CACHE_HOME=$(abspath build/cache) $(BIN)/gradaudit doctor
+test-oldest: install build/oldest
+	PYTHONPATH=$(abspath build/oldest) XDG_CACHE_HOME=$(abspath build/cache) $(BIN)/gradaudit doctor
 
 test-all: test test-oldest
 	$(BIN)/pip install --quiet accelerate lightning mlflow-skinny peft tensordict timm trl uv wandb
@@ -128,6 +132,8 @@ sanitize: install
 			$(BUILD)/tests/gradaudit_tests --gtest_filter='Cuda*' || exit; \
 	done
 
+# Unoptimised, since building takes far longer than the tests.
+sanitize-cpu: WITHOUT_TORCH += -DCMAKE_BUILD_TYPE=None
 sanitize-cpu: $(VENV)/.tools
 	cmake -B build/asan $(WITHOUT_TORCH) -DGRADAUDIT_SANITIZE=address,undefined
 	cmake --build build/asan --target gradaudit_tests
