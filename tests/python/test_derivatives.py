@@ -185,9 +185,13 @@ def test_one_function_takes_at_most_30_calls(function, means_and_spreads):
     assert len(calls_of(function, x, *vectors)) <= 30
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "attention"])
-def test_so_does_a_function_with_three_inputs(name):
-    subject = kernel(name, "cpu", rows=2048, width=768)
+# Without AVX-512, a CPU takes minutes for attention's products in bf16.
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("layer_norm", "cpu"), pytest.param("attention", "cuda", marks=pytest.mark.cuda)],
+)
+def test_so_does_a_function_with_three_inputs(name, device):
+    subject = kernel(name, device, rows=2048, width=768)
     assert len(calls_of(subject.function, *subject.inputs)) <= 30
 
 
