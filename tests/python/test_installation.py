@@ -19,9 +19,9 @@ from gradaudit._native import building, shims
 from loops import ROOT
 
 TRACE = ROOT / "tests/traces/format1"
-WITHOUT_TORCH = """
+WITHOUT = """
 import sys
-sys.modules["torch"] = None
+sys.modules[sys.argv.pop(1)] = None
 from gradaudit._cli import main
 sys.exit(main())
 """
@@ -56,7 +56,7 @@ def test_another_torch_gets_one_shim_of_its_own(version, compiler, monkeypatch, 
         [shim] = set(pool.map(lambda _: shims._find(), range(3)))
     assert shim.is_file()
     assert shim.is_relative_to(tmp_path / "a cache")
-    assert f"building its shim for torch {version}" in capsys.readouterr().err
+    assert capsys.readouterr().err.count(f"building its shim for torch {version}") == 1
     assert (shims._find(), capsys.readouterr().err, calls.read_text()) == (shim, "", "\n")
 
     monkeypatch.setattr(torch.version, "git_version", "another commit")
@@ -88,17 +88,37 @@ def test_too_old_a_torch_is_refused(monkeypatch):
         (["run", "--help"], 0, "--backend"),
         (["schema", "report"], 0, '"verdict"'),
         (["diff", TRACE, TRACE, "--report", "r.html", "--report", "r.json"], 0, "PASS"),
-        (["run", ROOT / "configs/gpt.yaml"], 2, "needs torch 2.11 or later"),
-        (["run", ROOT / "examples/scripts/plain.py"], 2, "needs torch 2.11 or later"),
+        (["run", ROOT / "configs/gpt.yaml"], 2, "needs torch, which is not installed"),
+        (["run", ROOT / "examples/scripts/plain.py"], 2, "needs torch, which is not installed"),
         (["doctor"], 1, "FAIL  torch"),
     ],
 )
 def test_commands_without_torch(arguments, status, said, tmp_path):
-    command = [sys.executable, "-c", WITHOUT_TORCH, *arguments]
+    command = [sys.executable, "-c", WITHOUT, "torch", *arguments]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert said in done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     assert done.returncode == status
+
+
+@pytest.mark.parametrize("package", ["numpy", "jinja2"])
+def test_a_missing_package_is_named(package, tmp_path):
+    command = [sys.executable, "-c", WITHOUT, package, "diff", TRACE, TRACE, "--report", "r.html"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stderr == f"this command needs {package}, which is not installed\n"
+    assert done.returncode == 2
+
+
+def test_a_machine_without_a_compiler_gets_an_error_and_no_verdict(tmp_path):
+    script = ROOT / "examples/scripts/fine_tune.py"
+    done = subprocess.run(
+        [sys.executable, "-m", "gradaudit", "run", script],
+        env=os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert "torch.compile needs a C and C++ compiler" in done.stderr
+    assert (done.returncode, done.stdout) == (2, "")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from gradaudit._errors import ConfigError, InstallationError, RemoteError, Termi
 
 _COMMANDS = {"run": run, "record": record, "diff": diff, "doctor": doctor, "schema": schema}
 
+_DEPENDENCIES = ("torch", "numpy", "jinja2", "rich")
+
 _ERROR = 2
 _INTERRUPTED = 130
 _TERMINATED = 143
@@ -41,14 +43,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _account_of(error: BaseException) -> str:
+    cause = error.__cause__ or error  # The extension imports NumPy as it loads.
+    if isinstance(cause, ModuleNotFoundError) and cause.name in _DEPENDENCIES:
+        return f"this command needs {cause.name}, which is not installed"
     from gradaudit._native import core
 
     text = str(error)
     if not isinstance(error, (ConfigError, RemoteError, InstallationError)):
         try:
             from gradaudit._torch.source import user_traceback
-        except ImportError as missing:
-            return f"this command needs torch 2.11 or later: {missing}"
+        except ImportError as broken:
+            return f"torch or gradaudit's shim cannot be loaded: {broken}"
         text = user_traceback(error)
     # Messages quote users' text, which must not steer the terminal.
     return "\n".join(map(core.printable, text.expandtabs().split("\n")))

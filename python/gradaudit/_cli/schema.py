@@ -7,7 +7,7 @@ _FOLDER = Path(__file__).parents[1] / "schemas"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("of", choices=("config", "report"))
+    parser.add_argument("of", choices=("config", "report"), metavar="config|report")
 
 
 def main(arguments: argparse.Namespace) -> int:

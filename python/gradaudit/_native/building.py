@@ -32,16 +32,16 @@ def cached_shim(torch_folder: Path, version: str, commit: str) -> Path:
     target = cache / "gradaudit" / BUILD_ID / f"{version}-{commit[:12]}" / FILE
     if target.exists():
         return target
-    print(
-        f"gradaudit: building its shim for torch {version} in {target.parent}. "
-        "This happens once, and takes a minute or two.",
-        file=sys.stderr,
-    )
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not target.exists():
+                print(
+                    f"gradaudit: building its shim for torch {version} in {target.parent}. "
+                    "This happens once, and takes a minute or two.",
+                    file=sys.stderr,
+                )
                 _build(torch_folder, target)
     except (OSError, subprocess.CalledProcessError) as error:
         raise InstallationError(_advice(version, error)) from None
@@ -85,6 +85,10 @@ def _advice(version: str, error: OSError | subprocess.CalledProcessError) -> str
             *(f"  {line}" for line in said.splitlines()[:_ERROR_LINES]),
             "That needs a C++20 compiler (c++, or the one in CXX), Python's headers, and a cache "
             "that it may write to (~/.cache, or XDG_CACHE_HOME).",
-            *([f"Nothing is built beside torch {', '.join(releases)}."] if releases else []),
+            *(
+                [f"Or install a torch that needs no build: {', '.join(releases)}."]
+                if releases
+                else []
+            ),
         ]
     )

@@ -64,6 +64,11 @@ class LocalRunner(ABC):
         except ConfigError:
             raise
         except Exception as error:
+            if tool := compiler.missing_tool(error):  # No fault of the loop's.
+                raise ConfigError(
+                    f"torch.compile needs {tool}, which this machine lacks. A loop that does not "
+                    "compile by itself can be audited with --check gradients or another --backend"
+                ) from None
             # An audit can do without local judging.
             is_ours = plan.anchoring is not None or plan.following is not None
             if isinstance(error, (MemoryError, torch.OutOfMemoryError)) and not is_ours:

@@ -26,6 +26,17 @@ _RECOMPILES_WITH_PROBES = 4096
 OnRun = Callable[[str, GraphModule, list[Any]], None]
 
 
+def missing_tool(error: BaseException) -> str | None:
+    """What the machine lacks, if that is why the compiler raised."""
+    error = getattr(error, "inner_exception", error)
+    kind, text = type(error).__name__, str(error)
+    if kind == "InvalidCxxCompiler" or "Failed to find C" in text:  # The words are Triton's.
+        return "a C and C++ compiler, such as gcc and g++"
+    if "Python.h: No such file" in text or "'Python.h' file not found" in text:
+        return "Python's headers"
+    return {"TritonMissing": "Triton", "GPUTooOldForTriton": "a GPU that Triton supports"}.get(kind)
+
+
 def is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
