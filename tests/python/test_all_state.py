@@ -99,6 +99,19 @@ def test_extra_state():
     assert where(report) == (3, "_extra_state[calls]", "state")
 
 
+def test_an_unwatched_tensor_is_not_taken_for_a_freed_gradient(device):
+    """Of so many new storages, some get the addresses of those that zero_grad has freed."""
+
+    def loss(parts, x, _):
+        parts.latest = [x * 2 for _ in range(300)]
+        return parts.model(x).square().mean()
+
+    deep = loop(lambda: nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))), loss=loss)
+    report = gradaudit.audit(deep, device=device)
+    assert_bitwise(report)
+    assert not any("one run" in gap for gap in report.coverage["not_checked"])
+
+
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("how", ["in place", "foreach", "made anew"])
 def test_an_unwatched_tensor_that_a_graph_writes(how, is_frozen, device):

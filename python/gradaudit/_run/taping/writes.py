@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -24,7 +25,8 @@ class WriteProbes(GraphListener, StepListener):
         self._graphs = graphs
         self._sites = sites
         self._watcher = watcher
-        self._watched: set[int] = set()
+        # A freed storage must drop out, since a new one may get its id.
+        self._watched: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
         self._lines = Lines()
         self._in_capture = HandingMode(self._handle, skips_views=True)
 
@@ -32,14 +34,20 @@ class WriteProbes(GraphListener, StepListener):
         return HandingMode(self._handle_eager, skips_views=True).without_compiler()
 
     def step_begins(self, step: int) -> None:
-        self._watched = self._watcher.storages()
+        self._note_watched()
 
     def capture_began(self, number: int) -> None:
-        self._watched = self._watcher.storages()
+        self._note_watched()
         self._in_capture.__enter__()
 
     def capture_ending(self, number: int) -> None:
         self._in_capture.__exit__(None, None, None)
+
+    def _note_watched(self) -> None:
+        self._watched.clear()
+        for tensor in self._watcher.read_tensors():
+            if storage := shim.storage_id(tensor):
+                self._watched[storage] = tensor.untyped_storage()
 
     def _handle_eager(self, call: Call) -> Any:
         return (

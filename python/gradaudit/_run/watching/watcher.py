@@ -135,14 +135,14 @@ class Watcher:
         return [(name, copy) for name, copy in dict(found).items() if name not in self.names]
 
     def storages(self) -> set[int]:
-        """Of the tensors that `observe_state` reads as they are."""
+        """An id is good only until its storage is freed."""
+        return set(map(shim.storage_id, self.read_tensors()))
+
+    def read_tensors(self) -> list[torch.Tensor]:
+        """Those that `observe_state` reads as they are."""
         leaves = self.parameters()
         named = self._surviving_grads(leaves) + self._state(leaves, with_numbers=False)
-        return {
-            shim.storage_id(internals.local_part(t))
-            for _, t in named
-            if not torch.nn.parameter.is_lazy(t)
-        }
+        return [internals.local_part(t) for _, t in named if not torch.nn.parameter.is_lazy(t)]
 
     def bound_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Every name through which a loop reaches a tensor, and could point at another."""
