@@ -14,6 +14,12 @@ import gradaudit
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::gradaudit.GuardWarning")]
 
 
+@pytest.fixture(autouse=True)
+def _precision_restored(monkeypatch):
+    """On a GPU, a Trainer that compiles turns on TF32 for the whole process."""
+    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)
+
+
 class Net(nn.Module):
     """Once it is `spoiled`, its compiled code has a backward that eager has not."""
 

@@ -109,6 +109,24 @@ def test_compiled_flex_attention_is_within_rounding():
     assert 0 < report.sensitivity < 1e-3
 
 
+def wide_mlp():
+    return nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 256), nn.Linear(256, 4))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [(LearnedBias, {}), (wide_mlp, {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"})],
+    ids=["flex_attention", "autotuned"],
+)
+def test_tritons_tf32_is_within_rounding(model, options, monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    train = loop(model, steps=3)
+    report = gradaudit.audit(train, backend="compile", compile={"options": options}, device="cuda")
+    report.assert_ok()
+    assert 1e-4 < report.sensitivity < 0.005
+
+
 @pytest.mark.cuda
 def test_flex_attention_can_be_captured_only_when_compiled():
     [finding] = gradaudit.audit(loop(LearnedBias), device="cuda").findings

@@ -33,6 +33,10 @@ _RESIDUAL_TYPES = {
 # Rounding so few numbers may happen to cost nothing, though all that follows depends on them.
 _FEW = 1024
 
+# cuBLAS rounds its operands to TF32, but Triton cuts them off. That costs a product 0.7 eps, always
+# towards zero, and a kernel such as attention's backward chains three of them.
+_CUTTING_OVER_ROUNDING = 4
+
 
 class Trail(Flag):
     """What lies between a tensor and its anchors. `core.Trail` says what each means."""
@@ -147,7 +151,7 @@ class Shadows:
             residual = None
             if output.dtype in _RESIDUAL_TYPES and _has_storage(output):
                 eps = shim.rounding_eps(call, output) if rounds else 0.0
-                self.coarsest_eps = max(self.coarsest_eps, eps)
+                self.coarsest_eps = max(self.coarsest_eps, _of_any_kernel(eps, output))
                 if wider and len(wider) == len(outputs) and wider[position].shape == output.shape:
                     residual = self._residual(wider[position], output, eps, trail)
                     if any(output is statistic for statistic in narrowed):
@@ -274,6 +278,11 @@ def unexpanded(tensor: torch.Tensor, layout: torch.Tensor) -> torch.Tensor:
     if 0 not in layout.stride():
         return tensor
     return tensor[tuple(slice(None if stride else 1) for stride in layout.stride())]
+
+
+def _of_any_kernel(eps: float, output: torch.Tensor) -> float:
+    is_tf32 = eps > torch.finfo(output.dtype).eps and output.is_cuda
+    return eps * _CUTTING_OVER_ROUNDING if is_tf32 else eps
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:
