@@ -14,6 +14,15 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no GPU")
 
 
+@pytest.fixture
+def _precision_restored(monkeypatch):
+    """TF32 has two switches, both for the whole process."""
+    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)
+    before = torch.get_float32_matmul_precision()
+    yield
+    torch.set_float32_matmul_precision(before)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     """An audit's default backend is replay on the one, and cuda_graph on the other."""

@@ -11,13 +11,11 @@ from torch.nn import functional as F
 
 import gradaudit
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::gradaudit.GuardWarning")]
-
-
-@pytest.fixture(autouse=True)
-def _precision_restored(monkeypatch):
-    """On a GPU, a Trainer that compiles turns on TF32 for the whole process."""
-    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::gradaudit.GuardWarning"),
+    pytest.mark.usefixtures("_precision_restored"),  # On a GPU, compiling trainers turn on TF32.
+]
 
 
 class Net(nn.Module):

@@ -119,8 +119,9 @@ def wide_mlp():
     [(LearnedBias, {}), (wide_mlp, {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"})],
     ids=["flex_attention", "autotuned"],
 )
-def test_tritons_tf32_is_within_rounding(model, options, monkeypatch):
-    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+@pytest.mark.usefixtures("_precision_restored")
+def test_tritons_tf32_is_within_rounding(model, options):
+    torch.set_float32_matmul_precision("high")
     train = loop(model, steps=3)
     report = gradaudit.audit(train, backend="compile", compile={"options": options}, device="cuda")
     report.assert_ok()
