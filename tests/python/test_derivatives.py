@@ -172,9 +172,8 @@ def wide_layer_norm(x, weight, bias):
         (wide_layer_norm, [(1, 0), (0, 0)]),
         (wide_layer_norm, [(1, 0.1), (0, 0.02)]),
         (lambda x, bias: F.gelu(x + bias), [(0, 0.02)]),
-        (lambda x, gain: x + gain * x.tanh(), [(1e-5, 0)]),
     ],
-    ids=["rms norm", "new layer norm", "trained layer norm", "small bias", "tiny layer scale"],
+    ids=["rms norm", "new layer norm", "trained layer norm", "small bias"],
 )
 def test_one_function_takes_at_most_30_calls(function, means_and_spreads):
     x = draw(2048, 768, dtype=torch.bfloat16)
@@ -187,12 +186,23 @@ def test_one_function_takes_at_most_30_calls(function, means_and_spreads):
 
 # Without AVX-512, a CPU takes minutes for attention's products in bf16.
 @pytest.mark.parametrize(
-    ("name", "device"),
-    [("layer_norm", "cpu"), pytest.param("attention", "cuda", marks=pytest.mark.cuda)],
+    ("name", "device", "forwards"),
+    [("layer_norm", "cpu", 22), pytest.param("attention", "cuda", 28, marks=pytest.mark.cuda)],
 )
-def test_so_does_a_function_with_three_inputs(name, device):
+def test_so_does_a_function_with_three_inputs(name, device, forwards):
     subject = kernel(name, device, rows=2048, width=768)
-    assert len(calls_of(subject.function, *subject.inputs)) <= 30
+    calls = calls_of(subject.function, *subject.inputs)
+    assert len(calls) <= 30
+    assert calls.count("forward") <= forwards
+    assert calls.count("backward") <= 5
+
+
+def test_a_tiny_layer_scale_is_tried_only_once():
+    gain = torch.full([768], 1e-5, dtype=torch.bfloat16, requires_grad=True)
+    calls = calls_of(lambda x, g: x + g * x.tanh(), draw(2048, 768, dtype=torch.bfloat16), gain)
+    assert len(calls) <= 30
+    assert calls.count("forward") <= 25
+    assert calls.count("backward") <= 6
 
 
 def test_a_small_bias_does_not_drown_results_that_are_small_too():
