@@ -5,7 +5,7 @@ import traceback
 from gradaudit._backends.host_syncs import ON_DEVICE
 from gradaudit._errors import NotCapturableError
 from gradaudit._native import core
-from gradaudit._torch import source
+from gradaudit._torch import compiler, source
 
 # By words of CUDA's and torch's messages.
 _FIXES = {
@@ -26,7 +26,7 @@ def describe_failure(
     summary = str(error).strip().partition("\n")[0]
     if isinstance(error, NotCapturableError):
         message, fix = summary, error.fix
-    elif inner := getattr(error, "inner_exception", None):  # Of a compile backend.
+    elif inner := compiler.backends_error(error):
         reason = str(inner).strip().partition("\n")[0]
         message = f"the compiler raised {type(inner).__name__}: {reason}"
         fix = "keep this code out of the graph with torch.compiler.disable, or mend the backend"

@@ -26,9 +26,14 @@ _RECOMPILES_WITH_PROBES = 4096
 OnRun = Callable[[str, GraphModule, list[Any]], None]
 
 
+def backends_error(error: BaseException) -> BaseException | None:
+    """What a compile backend raised, if `error` is Dynamo's wrapper of that."""
+    return getattr(error, "inner_exception", None)
+
+
 def missing_tool(error: BaseException) -> str | None:
     """What the machine lacks, if that is why the compiler raised."""
-    error = getattr(error, "inner_exception", error)
+    error = backends_error(error) or error
     kind, text = type(error).__name__, str(error)
     if kind == "InvalidCxxCompiler" or "Failed to find C" in text:  # The words are Triton's.
         return "a C and C++ compiler, such as gcc and g++"

@@ -281,7 +281,7 @@ def unexpanded(tensor: torch.Tensor, layout: torch.Tensor) -> torch.Tensor:
 
 
 def _of_any_kernel(eps: float, output: torch.Tensor) -> float:
-    is_tf32 = eps > torch.finfo(output.dtype).eps and output.is_cuda
+    is_tf32 = output.is_cuda and eps > torch.finfo(output.dtype).eps
     return eps * _CUTTING_OVER_ROUNDING if is_tf32 else eps
 
 
