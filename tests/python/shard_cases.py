@@ -149,6 +149,20 @@ def update_by_owners(run):
     fit(run, DistributedDataParallel(model), optimizer)
 
 
+def reduced_count(run):
+    """It reduces no gradient, and nothing reads the counts that it does reduce."""
+    model = nn.Linear(8, 4)
+    optimizer = watched_sgd(run, model)
+    for x, y in batches(run, 2):
+        with run.step():
+            optimizer.zero_grad()
+            cross_entropy(model(own_part(run, x)), own_part(run, y)).backward()
+            copies = [x.clone() for _ in range(64)]
+            del copies  # The next tensor gets the address of one.
+            dist.all_reduce(torch.ones(1))
+            optimizer.step()
+
+
 def untied(run):
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 8, bias=False))
     tied = model[0].weight

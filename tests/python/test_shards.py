@@ -122,6 +122,12 @@ def test_in_bfloat16_the_factor_shows_that_a_pass_has_vouched_for():
     assert [(f.cause, f.site) for f in report.findings] == [("grad_scaled", "head.weight")], report
 
 
+def test_a_tensor_at_the_address_of_a_freed_copy_is_no_copy():
+    finding = against_one(shard_cases.reduced_count).findings[0]
+    assert finding.cause == "not_reduced"
+    assert "nothing reads" not in finding.message
+
+
 def test_a_sum_over_three_ranks_has_its_factor():
     (finding,) = against_one(grad_scaled.sum_over_ranks, ranks=3).findings
     assert finding.evidence["factor"] == pytest.approx(3, rel=1e-5)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
@@ -28,7 +29,7 @@ class _Lines(StepListener, UpdateListener):
 
     def step_begins(self, step: int) -> None:
         self._is_updating = False
-        self._copies: set[int] = set()
+        self._copies: WeakSet[torch.UntypedStorage] = WeakSet()
         # By storage. Each keeps its tensor, so that no other takes that number.
         self._unread: dict[int, tuple[torch.Tensor, core.Source | None]] = {}
         self._before_backward: core.Source | None = None
@@ -65,7 +66,7 @@ class _Lines(StepListener, UpdateListener):
             self._scaling = source.calling_line()
         result = call.run()
         if call.name in _COPIES and internals.has_values(result):
-            self._copies.add(shim.storage_id(result))
+            self._copies.add(result.untyped_storage())
         return result
 
     def _note_collective(self, call: Call, tensors: list[torch.Tensor], storages: set[int]) -> None:
@@ -74,8 +75,11 @@ class _Lines(StepListener, UpdateListener):
             self._before_backward = line
         if self._are_of_gradients(storages):
             self._reduction = line
-        elif call.name == "allreduce_" and tensors and storages <= self._copies:
+        elif call.name == "allreduce_" and tensors and all(map(self._is_copy, tensors)):
             self._unread[shim.storage_id(tensors[0])] = tensors[0], line
+
+    def _is_copy(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() in self._copies
 
     def _are_of_gradients(self, storages: set[int]) -> bool:
         if self._is_updating:
