@@ -50,12 +50,11 @@ class Point:
             self._look_at(self.start | grown, self.start)
         self.steppers = {index: Stepper(tensor) for index, tensor in self.start.items()}
 
-    @property
-    def first(self) -> tuple[Tensors, Steps]:
-        """`broad`, with the gradients for it."""
+    def broad_gradients(self) -> Steps:
+        """The first call for each `broad` runs a backward, and sets `missing` and `unwritten`."""
         if self._for_broad is None:
             self._for_broad = self._first_gradients()
-        return self.broad, self._for_broad
+        return self._for_broad
 
     def _look_at(self, start: Steps, otherwise: Steps) -> None:
         """`otherwise` serves where the results at `start` are not finite."""
@@ -85,16 +84,16 @@ class Point:
             # The user's numbers of one sign may be rates, on which the other gradients rely.
             is_free = x is not inputs[index] or x.min() < 0 < x.max()
             if is_free and x.numel() in x.shape and (room := room_to_grow(x)) > 2:
-                weight = self.reach({index: x.abs() * self.first[1][index].sign()})
+                weight = self.reach({index: x.abs() * self.broad_gradients()[index].sign()})
                 if 0 < weight < 0.25:
                     grown[index] = x * min(2.0 ** -math.floor(math.log2(weight)), room)
         return grown
 
     def reach(self, steps: Steps) -> float:
         """By what share of their size the results move, if the first gradients are right."""
-        broad, gradients = self.first
+        gradients = self.broad_gradients()
         change = sum(float((gradients[index] * step).sum()) for index, step in steps.items())
-        pairs = zip(broad, self.middle, strict=True)
+        pairs = zip(self.broad, self.middle, strict=True)
         size = sum(float((widened(given) * result).abs().nansum()) for given, result in pairs)
         return change / (size or math.inf)
 
@@ -108,7 +107,8 @@ class Point:
             tensors[index] = copy_of(self.start[index] * factors[index], like=tensors[index])
         with suppress(Exception):
             point = Point(replace(self.function, tensors=tensors), self._layouts) if grown else None
-            if point and _are_finite(point.middle) and point.first:  # Its backward may raise.
+            if point and _are_finite(point.middle):
+                point.broad_gradients()  # Its backward may raise.
                 return point, grown
         return None, []
 
@@ -165,7 +165,8 @@ class Point:
 
     def has_only_rounding(self, index: int) -> bool:
         """As its gradient."""
-        return _rms(self.first[1][index]) <= self._rounding_in(index, self.first[1])
+        gradients = self.broad_gradients()
+        return _rms(gradients[index]) <= self._rounding_in(index, gradients)
 
     def _rounding_in(self, index: int, gradients: Steps) -> float:
         """Of a gradient that may be a sum which cancels, by those of larger inputs."""

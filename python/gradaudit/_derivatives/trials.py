@@ -116,7 +116,7 @@ class Examination:
 
     def _suspects(self, line: Line, incoming: Tensors, gradients: Steps) -> list[parts.Part]:
         ((index, step),) = line.steps.items()
-        found = [parts.empty_part(self._point.first[1][index])]
+        found = [parts.empty_part(self._point.broad_gradients()[index])]
         # It has the result's shape, or is repeated over its rows as a bias is.
         if len(incoming) == 1 and incoming[0].shape[-step.dim() :] == step.shape:
             observed = (incoming[0] * line.responses[0].slope).sum_to_size(step.shape)
@@ -137,15 +137,21 @@ class Examination:
         if direction == Direction.STEEPEST:
             self._add_steepest(group, line)
         elif direction == Direction.OUTWARD:
-            _add(group, direction, line.outward_trial(*self._point.first, floor=self._point.floor))
+            _add(
+                group,
+                direction,
+                line.outward_trial(
+                    self._point.broad, self._point.broad_gradients(), floor=self._point.floor
+                ),
+            )
         elif incoming is self._point.broad:
-            _add(group, direction, line.trial(*self._point.first))
+            _add(group, direction, line.trial(self._point.broad, self._point.broad_gradients()))
         elif any(given.any() for given in incoming):
             incoming = self._point.laid_out(incoming)
             _add(group, direction, line.trial(incoming, self._point.gradients(incoming)))
 
     def _add_steepest(self, group: _Group, line: Line) -> None:
-        if not any(self._point.first[1][index].any() for index in group.indices):
+        if not any(self._point.broad_gradients()[index].any() for index in group.indices):
             # A gradient of zeros shows no direction. It is right if nothing moves the results.
             line, _ = self._line(group, Direction.RANDOM, _LARGEST_SHARE)
             if line.is_level() and any(step.any() for step in line.steps.values()):
@@ -159,7 +165,11 @@ class Examination:
                     group, Direction.STEEPEST, line.trial(incoming, self._point.gradients(incoming))
                 )
         else:
-            _add(group, Direction.STEEPEST, line.trial(*self._point.first))
+            _add(
+                group,
+                Direction.STEEPEST,
+                line.trial(self._point.broad, self._point.broad_gradients()),
+            )
 
     def _try_as_idle(self, group: _Group) -> None:
         """The gradient of a bias before a BatchNorm is rounding alone, and so is its effect."""
@@ -297,7 +307,9 @@ class Examination:
         for index in group.indices:
             stepper = point.steppers[index]
             if direction == Direction.STEEPEST:
-                way = stepper.steepest(point.first[1][index]) * point.dice.around_one(stepper.size)
+                way = stepper.steepest(point.broad_gradients()[index]) * point.dice.around_one(
+                    stepper.size
+                )
             elif direction == Direction.OUTWARD:
                 way = stepper.start.sign() * point.dice.around_one(stepper.size)
             else:
