@@ -12,7 +12,6 @@ namespace {
 
 // The first replay has the very numbers and buffers of its capture.
 constexpr int kFewestReplays = 2;
-constexpr std::size_t kNamesShown = 4;
 
 std::string calls_needed(const Config& config) {
   return concat("at least ", std::int64_t{config.warmup} + kFewestReplays,
@@ -89,9 +88,9 @@ void check_each_graph(Audit& audit, const Facts& candidate) {
   }
   Casebook& casebook = audit.casebook;
   if (!idle.empty()) {
-    casebook.obstacles.push_back({concat("the graph of ", list_some(idle, kNamesShown),
-                                         " was not replayed twice in the compared steps"),
-                                  "call each captured function " + calls_needed(audit.config)});
+    casebook.obstacles.push_back(
+        {concat("the graph of ", list_some(idle), " was not replayed twice in the compared steps"),
+         "call each captured function " + calls_needed(audit.config)});
   }
   if (!elsewhere.empty()) {
     casebook.gaps.push_back({"replayed only outside the compared steps", elsewhere});

@@ -113,7 +113,6 @@ class Live {
 
   void explain_by_drifts(Finding& finding) {
     constexpr std::size_t kMostTried = 16;
-    constexpr std::size_t kNamesShown = 4;
     const Baseline& baseline = audit_.baseline();
     std::vector<std::string> names;
     for (const Drift& drift : history_.drifts()) {
@@ -135,8 +134,7 @@ class Live {
       return;
     }
     if (!names.empty())
-      finding.details.push_back(
-          {"moved", "since the first calls: " + list_some(names, kNamesShown)});
+      finding.details.push_back({"moved", "since the first calls: " + list_some(names)});
   }
 
   const History& history_;

@@ -31,7 +31,7 @@ std::string join(const Range& parts, std::string_view separator) {
 }
 
 // "a, b, c and 4 more"
-std::string list_some(const std::vector<std::string>& items, std::size_t most);
+std::string list_some(const std::vector<std::string>& items, std::size_t most = 4);
 
 // "1 step", "2 steps"
 std::string counted(std::uint64_t count, std::string_view noun);

@@ -9,8 +9,6 @@
 namespace gradaudit {
 namespace {
 
-constexpr std::size_t kNamesShown = 4;
-
 using Names = std::vector<std::string>;
 
 struct Parameter {
@@ -70,7 +68,7 @@ Finding not_optimized(const Trace& run, const Names& stranded) {
                   .summary = counted(stranded.size(), "parameter") + " never learn" +
                              (stranded.size() == 1 ? "s" : ""),
                   .message = "an optimizer holds parameters that the model no longer uses, and " +
-                             list_some(stranded, kNamesShown) + " never move",
+                             list_some(stranded) + " never move",
                   .fix = "make the optimizer after the model has its final layers",
                   .evidence = {{"parameters", stranded}},
                   .stands_alone = true};
@@ -113,8 +111,8 @@ void file_unoptimized(const Trace& run, Casebook& casebook) {
   }
   const auto note = [&casebook](const char* what, const Names& names) {
     if (names.empty()) return;
-    casebook.notes.push_back({.message = concat(what, list_some(names, kNamesShown)),
-                              .evidence = {{"parameters", names}}});
+    casebook.notes.push_back(
+        {.message = concat(what, list_some(names)), .evidence = {{"parameters", names}}});
   };
   note("these parameters get gradients, and no optimizer moves them: ", names_of(stranded));
   note("these parameters are in an optimizer, and get no gradient: ", names_of(idle));
@@ -151,7 +149,7 @@ void file_lost_updates(const Trace& run, Casebook& casebook) {
           "keep the weights in float32 and use autocast, or take an optimizer with master "
           "weights or stochastic rounding",
       .evidence = {{"lost", number(1 - worst->share)}, {"parameters", names}},
-      .details = {{"all", list_some(names, kNamesShown)}},
+      .details = {{"all", list_some(names)}},
       .stands_alone = true};
   if (is_warming_up) {
     finding.message += ", while the learning rate is still rising";

@@ -21,10 +21,7 @@ struct Gap {
 
   [[nodiscard]] std::string in_full() const { return with(join(names, ", ")); }
 
-  [[nodiscard]] std::string in_short() const {
-    constexpr std::size_t kNamesShown = 4;
-    return with(list_some(names, kNamesShown));
-  }
+  [[nodiscard]] std::string in_short() const { return with(list_some(names)); }
 
  private:
   [[nodiscard]] std::string with(const std::string& list) const {
