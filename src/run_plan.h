@@ -51,6 +51,8 @@ struct Following {
   std::string set;
   int dither = 0;  // From 1, the seed of what is added to the anchors, as other rounding would.
   std::set<Site> uneven;  // Seen more often in one run than in the other, in some step.
+  // Most updates are eager's own, bit for bit. With this they run once, and are not measured.
+  bool trusts_updates = false;
 };
 
 // How a plain tensor is split over the ranks.

@@ -28,6 +28,7 @@ struct Side {
   Local local;
   std::optional<Anchoring> kept;  // What that run has left in the audit's files.
   std::string local_failure;      // What ended a run of local judging, if anything did.
+  bool trusts_updates = true;     // Until one turns out not to be eager's own.
 };
 
 // The first place at which the reference differs from itself by more than rounding.

@@ -4,6 +4,7 @@
 #include <array>
 #include <limits>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "checks/compare/steps.h"
@@ -39,6 +40,29 @@ std::set<Site> uneven_sites(const Trace& one, const Trace& other) {
     }
   }
   return sites;
+}
+
+// Whether all that a run took on trust is what a step has left, and has the candidate's bits.
+bool trusted_rightly(const Trace& follower, const Trace& candidate) {
+  std::map<std::pair<int, Site>, std::vector<const Record*>> trusted;
+  for (const Measurement& measured : follower.measurements) {
+    if (!measured.is_trusted) continue;
+    if (measured.site.kind != Kind::State && measured.site.kind != Kind::SurvivingGrad)
+      return false;
+    trusted[{measured.step, measured.site}] = {};
+  }
+  for (const Trace* trace : {&follower, &candidate}) {
+    for (const Step& step : trace->steps) {
+      for (const Record& record : step.records) {
+        const auto found = trusted.find({step.index, record.site});
+        if (found != trusted.end()) found->second.push_back(&record);
+      }
+    }
+  }
+  return std::ranges::all_of(trusted | std::views::values, [](const auto& records) {
+    return records.size() == 2 && records[0]->dtype == records[1]->dtype &&
+           records[0]->fingerprint.hash == records[1]->fingerprint.hash;
+  });
 }
 
 // Judges one side by one set of anchors.
@@ -93,6 +117,7 @@ class Follower {
     const bool is_own = yardstick == Yardstick::Own;
     std::string purpose = is_own ? "the candidate's own rounding" : "eager";
     if (dither > 0) purpose = concat("dithered run ", dither);
+    if (yardstick == Yardstick::Eager && !side_.trusts_updates) purpose += " with its updates";
     RunPlan plan = baseline_.plan(
         is_own ? Role::Candidate : Role::Reference,
         concat(purpose, ", from the anchors", side_.role == Role::Bare ? " without probes" : ""));
@@ -100,12 +125,17 @@ class Follower {
     plan.stage = Stage::None;
     plan.following = Following{
         anchoring_.set, dither,
-        uneven_sites(is_own ? *baseline_.probed.trace : *baseline_.reference, *side_.trace)};
+        uneven_sites(is_own ? *baseline_.probed.trace : *baseline_.reference, *side_.trace),
+        yardstick == Yardstick::Eager && side_.trusts_updates};
     return plan;
   }
 
   bool follow(Yardstick yardstick, int last_step, int dither = 0) {
-    const TracePtr trace = runs_.run(plan_of(yardstick, last_step, dither));
+    TracePtr trace = runs_.run(plan_of(yardstick, last_step, dither));
+    if (trace && !trusted_rightly(*trace, *side_.trace)) {
+      side_.trusts_updates = false;
+      trace = runs_.run(plan_of(yardstick, last_step, dither));
+    }
     if (!trace) return false;
     note_failure(*trace, side_);
     side_.local.add(*side_.trace, trace->measurements, yardstick,
@@ -285,7 +315,7 @@ void judge_locally(const Config& config, Runs& runs, Baseline& baseline) {
 Side judge_variant(const Config& config, Runs& runs, const Baseline& baseline, const Root& root,
                    RunPlan plan) {
   const Outcome& fault = *root.outcome;
-  Side side{.role = root.side->role};
+  Side side{.role = root.side->role, .trusts_updates = root.side->trusts_updates};
   plan.last_step = fault.step;
   if (fault.local != nullptr) {
     const Trace& sized = side.role == Role::Bare ? *root.side->trace : *baseline.reference;

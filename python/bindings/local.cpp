@@ -14,6 +14,7 @@ void bind_local(py::module_& module) {
   py::class_<Following>(module, "Following")
       .def_readonly("set", &Following::set)
       .def_readonly("dither", &Following::dither)
+      .def_readonly("trusts_updates", &Following::trusts_updates)
       .def_property_readonly("uneven", [](const Following& following) {
         std::vector<std::pair<std::string, int>> sites;
         sites.reserve(following.uneven.size());
@@ -50,6 +51,7 @@ void bind_local(py::module_& module) {
       .def_readwrite("is_copy", &Measurement::is_copy)
       .def_readwrite("is_of_change", &Measurement::is_of_change)
       .def_readwrite("was_replaced", &Measurement::was_replaced)
+      .def_readwrite("is_trusted", &Measurement::is_trusted)
       .def_readwrite("candidate", &Measurement::candidate)
       .def_readwrite("eager", &Measurement::eager)
       .def_readwrite("rows", &Measurement::rows)

@@ -102,6 +102,7 @@ class Anchoring:
     set: str
 
 class Following:
+    trusts_updates: bool
     set: str
     dither: int
     uneven: list[tuple[str, int]]
@@ -135,6 +136,7 @@ class Measurement:
     is_copy: bool
     is_of_change: bool
     was_replaced: bool
+    is_trusted: bool
     candidate: Deviation
     eager: Deviation
     rows: Outliers

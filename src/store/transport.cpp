@@ -11,7 +11,7 @@ GRADAUDIT_MEMBERS(Source, file, line, code)
 GRADAUDIT_MEMBERS(LogLimits, records, value_bytes, value_replays, values_on_host)
 GRADAUDIT_MEMBERS(Jitter, number, audit_seed, first_step, least_eps)
 GRADAUDIT_MEMBERS(Anchoring, last_step, sites, set)
-GRADAUDIT_MEMBERS(Following, set, dither, uneven)
+GRADAUDIT_MEMBERS(Following, set, dither, uneven, trusts_updates)
 GRADAUDIT_MEMBERS(Inquiry, is_full, notes_mutations, protect, seeks_writer)
 GRADAUDIT_MEMBERS(Segment, start, size)
 GRADAUDIT_MEMBERS(Placement, whole, segments, term, terms, weight)
@@ -25,8 +25,8 @@ GRADAUDIT_MEMBERS(RunPlan, role, purpose, last_step, keep, keep_step, shelves_va
 GRADAUDIT_MEMBERS(Deviation, error, scale, row, column)
 GRADAUDIT_MEMBERS(Outliers, indices, count, share, rest, factor)
 GRADAUDIT_MEMBERS(Measurement, step, site, occurrence, trail, is_far, eps, coarsest_eps,
-                  is_comparable, is_copy, is_of_change, was_replaced, candidate, eager, rows,
-                  columns, elements)
+                  is_comparable, is_copy, is_of_change, was_replaced, is_trusted, candidate, eager,
+                  rows, columns, elements)
 
 GRADAUDIT_MEMBERS(Trial, claimed, observed, noise, slack, step)
 GRADAUDIT_MEMBERS(Portion, pattern, indices, count)

@@ -19,6 +19,7 @@ from planting import Fault, plant
 
 SIZE = Size(layers=1, width=64, vocabulary=128, batch=4, length=32, pixels=8)
 UP = "blocks.0.mlp.up"
+KERNELS = {True: "foreach", False: "fused"}  # Of the reference's update, and of the candidate's.
 
 
 class FusedNorm(RmsNorm):
@@ -251,9 +252,36 @@ def test_a_step_that_does_not_fit_is_judged_in_windows(monkeypatch):
     assert where(audit(training(with_faults(fault)))) == (0, "head", "input_grad")
 
 
+@pytest.mark.parametrize(("kernel", "reruns"), [("foreach", 0), ("fused", 2)])
+def test_only_an_update_that_is_not_eagers_own_is_measured(kernel, reruns, device):
+    def adam(run, parameters):
+        return torch.optim.AdamW(parameters, **{"foreach" if run.is_reference else kernel: True})
+
+    report, runs = runs_of(training(optimizer=adam), backend="eager", device=device)
+    report.assert_ok()
+    assert sum("with its updates" in purpose for purpose in runs) == reruns, runs
+
+
+def test_an_update_that_goes_wrong_only_in_a_later_step_is_found(device):
+    def adam(run, parameters):
+        optimizer = torch.optim.AdamW(parameters)
+        weight = optimizer.param_groups[0]["params"][-1]
+
+        def forget(*_):
+            state = optimizer.state[weight]
+            state["exp_avg"].mul_(0.995 if state["step"] == 3 else 1)
+
+        if not run.is_reference:
+            optimizer.register_step_post_hook(forget)
+        return optimizer
+
+    report = audit(training(optimizer=adam, steps=3), device)
+    assert where(report) == (2, "head.weight:exp_avg", "state")
+
+
 def test_an_update_of_many_tensors_is_widened_in_parts(device, monkeypatch):
     def foreach_adam(run, parameters):
-        return torch.optim.Adam(parameters, lr=1e-3, foreach=True)
+        return torch.optim.Adam(parameters, lr=1e-3, **{KERNELS[run.is_reference]: True})
 
     def sensitivities():
         report = gradaudit.audit(training(optimizer=foreach_adam), backend="eager", device=device)

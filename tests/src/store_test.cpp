@@ -61,7 +61,7 @@ TEST(Store, APlanSurvivesItsJourney) {
                      .saved_calls = {"fc"},
                      .stage = Stage::None,
                      .jitter = Jitter{6, ~0ULL, 7, 0.25},
-                     .following = Following{"bare/2", 3, {{"fc", Kind::Value}}},
+                     .following = Following{"bare/2", 3, {{"fc", Kind::Value}}, true},
                      .capturing_steps = std::set<int>{},
                      .without_dropout = true,
                      .loss_factor = 0.5,

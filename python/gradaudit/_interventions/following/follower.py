@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from gradaudit._interventions.following import measuring
 from gradaudit._interventions.following.dither import Dither
@@ -18,6 +19,7 @@ from gradaudit._run.watching.sites import Kind
 from gradaudit._torch import internals
 from gradaudit._torch.ops import Call, OpMode
 from gradaudit._torch.settings import syncs_allowed
+from gradaudit._torch.updates import UpdateListener
 
 # Where one run calls a module more often, a tensor that is so far off is of such a call.
 _UNRELATED = 0.3
@@ -27,12 +29,15 @@ _UNRELATED = 0.3
 def following(run: OpenRun, plan: core.Following) -> Iterator[None]:
     follower = _Follower(run, plan)
     run.step_listeners.append(follower)
+    if plan.trusts_updates:
+        run.updates.listeners.append(follower)
     with follower:
         yield
 
 
-class _Follower(OpMode, StepListener):
+class _Follower(OpMode, StepListener, UpdateListener):
     skips_views = True
+    wants_gradients = True
 
     def __init__(self, run: OpenRun, plan: core.Following) -> None:
         super().__init__()
@@ -42,6 +47,7 @@ class _Follower(OpMode, StepListener):
         self._matching = Matching({}, set(plan.uneven))
         self._before: Anchors | None = None  # Of the step before.
         self._is_at_start = False
+        self._is_trusting = False
 
     def step_begins(self, step: int) -> None:
         self._is_at_start = self._before is None and self._run.steps.is_compared
@@ -54,9 +60,18 @@ class _Follower(OpMode, StepListener):
         self._is_at_start = False
         self._move_on(self._run.steps.current)
 
+    def gradients_ready(self, optimizer: Optimizer) -> None:
+        self._is_trusting = True
+
+    def update_ended(self, optimizer: Optimizer, *, is_nested: bool) -> None:
+        self._is_trusting = False
+
     def handle(self, call: Call) -> Any:
         if self._before is None or self._run.graphs.capturing:
             return self._shadows.run_plainly(call, is_in_step=self._run.steps.current is not None)
+        if self._is_trusting and call.namespace != "gradaudit":
+            return self._shadows.run_on_trust(call)
+        self._is_trusting = False  # A closure may run the model again.
         with syncs_allowed():
             if call.namespace != "gradaudit":
                 return self._shadows.run(call)
@@ -113,18 +128,23 @@ class _Follower(OpMode, StepListener):
         anchor: torch.Tensor,
         site: Site,
     ) -> bool:
-        """Returns whether the two are equal."""
+        """Returns whether the two are known to be equal."""
         shadows = self._shadows
         trail = shadows.trail_of(tensor)
         made.trail, made.is_far = _weakest_link(trail), Trail.FAR in trail
         made.coarsest_eps = shadows.coarsest_eps
-        if not all(t.is_floating_point() or t.is_complex() for t in (tensor, anchor)):
+        are_floats = all(t.is_floating_point() or t.is_complex() for t in (tensor, anchor))
+        if are_floats:
+            made.eps = max(torch.finfo(t.dtype).eps for t in (tensor, anchor))
+        if Trail.TRUSTED in trail:  # The core compares their hashes, which waits for no device.
+            made.is_trusted = made.is_copy = True
+            return False
+        if not are_floats:
             made.is_comparable = made.is_copy = measuring.are_equal(tensor, anchor)
             return made.is_copy
-        made.eps = max(torch.finfo(t.dtype).eps for t in (tensor, anchor))
         if self._is_at_start:
             return measuring.are_equal(tensor, anchor)
-        # Most updates are eager's own, and what their rounding costs bears on no other limit.
+        # What the rounding of state costs bears on no other limit.
         is_update = site[1] == Kind.STATE and self._run.is_reference
         may_be_copy = is_update or not (trail or shadows.is_rounded(tensor))
         if may_be_copy and measuring.are_equal(tensor, anchor):

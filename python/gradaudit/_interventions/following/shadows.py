@@ -46,6 +46,7 @@ class Trail(Flag):
     OPAQUE = auto()
     KINKED = auto()
     FRAGILE = auto()
+    TRUSTED = auto()  # An update that ran only once. See `core.Measurement.is_trusted`.
 
 
 _UNSEEN = Trail.OPAQUE | Trail.FAR
@@ -120,6 +121,12 @@ class Shadows:
         for output in call.outputs(result):
             trail = Trail.FRAGILE if is_in_step and output.is_floating_point() else Trail.PLAIN
             self._note(output, None, trail, is_rounded=False)
+        return result
+
+    def run_on_trust(self, call: Call) -> Any:
+        result = call.run()
+        for output in call.outputs(result):
+            self._note(output, None, Trail.TRUSTED, is_rounded=True)
         return result
 
     def run(self, call: Call) -> Any:
