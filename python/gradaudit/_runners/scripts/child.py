@@ -10,10 +10,10 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
+
+from gradaudit._runners.imports import import_for_forks
 
 if TYPE_CHECKING:
     from gradaudit._runners.scripts.job import Job
@@ -33,15 +33,9 @@ def serve(channel: socket.socket, parent: int) -> None:
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
     _die_with(parent)
     server = os.getpid()
-    gc.disable()  # Imports leave little garbage.
-    # A process that has started CUDA cannot fork, and asking for a GPU would start it.
-    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-        import_module("gradaudit._runners.scripts.runner")
-        import_module("gradaudit._torch.compiler").load()
+    import_for_forks("gradaudit._runners.scripts.runner")
     from gradaudit._runners.scripts.job import JOB
 
-    gc.freeze()  # Collections in a run then neither walk nor copy all that.
-    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the keepers.
     with channel:
         while True:
