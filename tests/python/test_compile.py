@@ -438,3 +438,24 @@ def test_a_backend_that_raises_has_its_own_error_in_the_finding():
 
     (finding,) = gradaudit.audit(loop(loss=loss), device="cpu").findings
     assert finding.message == "the compiler raised ValueError: no such kernel"
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="only older ones get a tag")
+def test_an_audit_finds_the_block_sizes_that_the_compilers_workers_stored():
+    from torch._inductor.runtime.autotune_cache import AutotuneCache
+
+    seen = set()
+
+    def look(graph):
+        seen.add((AutotuneCache._prepare_key("kernel.py"), torch.compiler.config.cache_key_tag))
+
+    def train(run):
+        model = torch.nn.Linear(4, 4)
+        run.watch(model)
+        forward = run.capture(model)
+        with run.step():
+            forward(torch.ones(2, 4)).sum().backward()
+
+    with torch._inductor.config.patch(pre_grad_custom_pass=look, force_disable_caches=True):
+        gradaudit.audit(train, backend="compile", device="cpu")
+    assert seen == {(AutotuneCache._prepare_key("kernel.py"), "gradaudit")}

@@ -226,14 +226,33 @@ def _inductor_keeping_draws() -> Iterator[None]:
     layouts = lowering._maybe_layout_constraints | mask_layout
     decompositions = dict(decomposition.decompositions)
     decompositions.pop(torch.ops.aten.rrelu_with_noise_functional.default, None)
-    config: Any = torch.compiler.config
     with (
         patched(scheduler.Scheduler, "compute_dependencies", chain_draws),
         patched(post_grad, "reorder_for_locality", reorder_without_draws),
         patched(lowering, "_maybe_layout_constraints", layouts),
         patched(decomposition, "decompositions", decompositions),
         patched(lowering, "decompositions", decompositions),
-        config.patch(cache_key_tag=f"{config.cache_key_tag}gradaudit"),
+        _graphs_cached_apart(),
+    ):
+        yield
+
+
+@contextmanager
+def _graphs_cached_apart() -> Iterator[None]:
+    """A kernel's best block sizes are still found under the user's own tag. The compiler's workers
+    store them there, so each run would otherwise time its kernels again, and might pick others."""
+    from torch._inductor.runtime.autotune_cache import AutotuneCache
+
+    config: Any = torch.compiler.config
+    tag, key_of = config.cache_key_tag, AutotuneCache._prepare_key
+
+    def users_key(*args: Any) -> str:
+        with config.patch(cache_key_tag=tag):
+            return key_of(*args)
+
+    with (
+        config.patch(cache_key_tag=f"{tag}gradaudit"),
+        patched(AutotuneCache, "_prepare_key", staticmethod(users_key)),
     ):
         yield
 
