@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import gradaudit
 from architectures import ARCHITECTURES, RmsNorm, Size, batch_for
 from gradaudit._audit.audit import run_audit
-from gradaudit._interventions.following import kinds_of_ops, parts
+from gradaudit._interventions.following import backlog, kinds_of_ops, parts
 from gradaudit._run import anchors
 from loops import assert_inconclusive, where
 from planting import Fault, plant
@@ -277,6 +277,20 @@ def test_an_update_that_goes_wrong_only_in_a_later_step_is_found(device):
 
     report = audit(training(optimizer=adam, steps=3), device)
     assert where(report) == (2, "head.weight:exp_avg", "state")
+
+
+def test_tensors_measure_the_same_together_as_alone(device, monkeypatch):
+    def measured():
+        passed = audit(training(), device)
+        passed.assert_ok()
+        failed = audit(training(with_faults(Fault("4.conv2", "forward", 1.02)), "ResNet"), device)
+        assert where(failed) == (0, "4.conv2", "value")
+        factor = failed.findings[0].evidence["factor"]
+        return passed.sensitivity, passed.coverage["bare_sensitivity"], factor
+
+    together = measured()
+    monkeypatch.setattr(backlog, "_MOST_OF_ONE", 0)
+    assert together == pytest.approx(measured(), rel=1e-4)
 
 
 def test_an_update_of_many_tensors_is_widened_in_parts(device, monkeypatch):

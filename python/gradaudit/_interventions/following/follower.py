@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradaudit._interventions.following import measuring
+from gradaudit._interventions.following.backlog import Backlog
 from gradaudit._interventions.following.dither import Dither
 from gradaudit._interventions.following.matching import Matching, Site
 from gradaudit._interventions.following.shadows import Shadows, Trail, write
@@ -31,8 +32,11 @@ def following(run: OpenRun, plan: core.Following) -> Iterator[None]:
     run.step_listeners.append(follower)
     if plan.trusts_updates:
         run.updates.listeners.append(follower)
-    with follower:
-        yield
+    try:
+        with follower:
+            yield
+    finally:
+        follower.step_recorded()
 
 
 class _Follower(OpMode, StepListener, UpdateListener):
@@ -48,6 +52,7 @@ class _Follower(OpMode, StepListener, UpdateListener):
         self._before: Anchors | None = None  # Of the step before.
         self._is_at_start = False
         self._is_trusting = False
+        self._backlog = Backlog(run.measurements)
 
     def step_begins(self, step: int) -> None:
         self._is_at_start = self._before is None and self._run.steps.is_compared
@@ -59,6 +64,10 @@ class _Follower(OpMode, StepListener, UpdateListener):
         assert self._run.steps.current is not None
         self._is_at_start = False
         self._move_on(self._run.steps.current)
+
+    def step_recorded(self) -> None:
+        with internals.unobserved(), internals.below_autograd(), syncs_allowed():
+            self._backlog.work_off()
 
     def gradients_ready(self, optimizer: Optimizer) -> None:
         self._is_trusting = True
@@ -103,7 +112,7 @@ class _Follower(OpMode, StepListener, UpdateListener):
             shadows.lengthen_trail(tensor, Trail.FAR)
             return
         if self._matching.claim(site, occurrence) and not self._is_at_start:
-            self._run.measurements.append(made)
+            self._backlog.add(made)
         if not self._may_replace(tensor, made, site):
             if not is_equal and tensor.dtype == anchor.dtype:
                 shadows.lengthen_trail(tensor, Trail.FRAGILE)
@@ -150,12 +159,27 @@ class _Follower(OpMode, StepListener, UpdateListener):
         if may_be_copy and measuring.are_equal(tensor, anchor):
             made.is_copy = True
             return True
+        sides = self._sides(tensor, anchor, site)
+        # For these, the result decides whether the run goes on with the anchor.
+        is_urgent = site[1] == Kind.INPUT or site in self._matching.uneven
+        if is_urgent or not (shadows.is_of_this_run(tensor) and Backlog.takes(tensor)):
+            return measuring.measure(made, sides)
+        self._backlog.put_off(made, sides)
+        return False
+
+    def _sides(self, tensor: torch.Tensor, anchor: torch.Tensor, site: Site) -> measuring.Sides:
         before = None
         if site[1] == Kind.STATE and self._before and site in self._before:
             old = self._before[site][0]
             before = old if old.shape == tensor.shape and not tensor.is_complex() else None
-        sides = measuring.Sides(tensor, shadows.residual_of(tensor), anchor, before)
-        return measuring.measure(made, sides, has_masks=site[1] in (Kind.INPUT, Kind.VALUE))
+        return measuring.Sides(
+            measuring.as_real(tensor),
+            self._shadows.residual_of(tensor),
+            measuring.as_real(anchor),
+            None if before is None else before.to(tensor.device),
+            is_image=tensor.dim() in (4, 5),
+            has_masks=site[1] in (Kind.INPUT, Kind.VALUE),
+        )
 
 
 def _weakest_link(trail: Trail) -> core.Trail:

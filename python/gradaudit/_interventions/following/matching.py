@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 import torch
 
+from gradaudit._interventions.following.measuring import as_real
 from gradaudit._run.anchors import Anchors
 from gradaudit._run.watching.sites import Kind
 
@@ -51,7 +52,6 @@ class Matching:
 
 
 def _digest(tensor: torch.Tensor) -> torch.Tensor:
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    flat = real.flatten().float().nan_to_num(0, 0, 0)
+    flat = as_real(tensor).flatten().float().nan_to_num(0, 0, 0)
     padded = torch.nn.functional.pad(flat, (0, -len(flat) % _DIGEST))
     return padded.view(-1, _DIGEST).sum(0, dtype=torch.float64).cpu()

@@ -1,6 +1,7 @@
 """Reduces a tensor, its anchor and its wider value to the numbers that the core judges."""
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,13 @@ class Sides(NamedTuple):
     residual: torch.Tensor | None  # The wider result less `own`.
     anchor: torch.Tensor
     before: torch.Tensor | None  # Of state. Then its change is measured, if that is the smaller.
+    is_image: bool
+    has_masks: bool
+
+    @property
+    def form(self) -> Hashable:
+        own, lacks = self.own, (self.residual is None, self.before is None)
+        return own.shape, own.dtype, own.device, self.anchor.dtype, self.is_image, lacks
 
 
 class _Reading(NamedTuple):
@@ -34,18 +42,26 @@ class _Reading(NamedTuple):
     shrink: float  # How many times smaller than the tensor its change is, if that is measured.
     candidate: list[float]  # The numbers of a `Deviation`.
     eager: list[float]
+    number: int  # In its batch. The tensors below hold the whole batch, in their second dimension.
     # The truth, the candidate's error and the negative of eager's, as shares of `largest`.
     matrices: torch.Tensor
-    shares: list[torch.Tensor]  # The candidate's relative error in each row, and in each column.
+    shares: list[torch.Tensor]  # Those two errors in each row, and in each column.
 
 
-def measure(into: core.Measurement, sides: Sides, *, has_masks: bool) -> bool:
+def measure(into: core.Measurement, sides: Sides) -> bool:
     """Returns whether the run's tensor equals the anchor."""
+    return measure_alike([(into, sides)])[0]
+
+
+def measure_alike(batch: list[tuple[core.Measurement, Sides]]) -> list[bool]:
+    """The same for tensors of one `form`, in as many kernels as one takes."""
+    readings = _read([sides for _, sides in batch])
+    return [_conclude(*one, reading) for one, reading in zip(batch, readings, strict=True)]
+
+
+def _conclude(into: core.Measurement, sides: Sides, reading: _Reading) -> bool:
     own, anchor = sides.own, sides.anchor
-    limit = _MASK_LIMITS.get(anchor.dtype, _USUAL_MASK_LIMIT) if has_masks else -math.inf
-    is_image = own.dim() in (4, 5)
-    sides = sides._replace(own=_real(own), anchor=_real(anchor))
-    reading = _read(sides, is_image=is_image)
+    limit = _MASK_LIMITS.get(anchor.dtype, _USUAL_MASK_LIMIT) if sides.has_masks else -math.inf
     is_equal = own.dtype == anchor.dtype and reading.gap == 0
     if not (reading.least > limit and reading.most < math.inf):
         is_equal = are_equal(own, anchor)
@@ -53,16 +69,16 @@ def measure(into: core.Measurement, sides: Sides, *, has_masks: bool) -> bool:
         if ordinary is None:
             into.is_comparable = False
             return False
-        reading = _read(ordinary, is_image=is_image)
+        (reading,) = _read([ordinary])
     if reading.largest == 0:
-        into.is_comparable = not reading.matrices[1].any()
+        into.is_comparable = not reading.matrices[1, reading.number].any()
         return is_equal
     if reading.shrink > 1:
         into.is_of_change, into.eps = True, into.eps * reading.shrink
     into.candidate, into.eager = core.Deviation(*reading.candidate), core.Deviation(*reading.eager)
     pairs = zip(reading.candidate, reading.eager, strict=True)
     if any(abs(one) > max(_HARMLESS * abs(other), into.eps / 4) for one, other in pairs):
-        _add_outliers(into, reading, sides.own.movedim(1, -1).shape if is_image else None)
+        _add_outliers(into, reading, own.movedim(1, -1).shape if sides.is_image else None)
     return is_equal
 
 
@@ -74,7 +90,7 @@ def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(one, other)
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -92,69 +108,91 @@ def _ordinary_numbers(sides: Sides, limit: float) -> Sides | None:
     if not torch.where(counts, (anchor > limit) & (anchor < math.inf), is_alike).all():
         return None
     residual = None if sides.residual is None else sides.residual.where(counts, 0)
-    return Sides(own.where(counts, 0), residual, anchor.where(counts, 0), sides.before)
+    return sides._replace(
+        own=own.where(counts, 0), residual=residual, anchor=anchor.where(counts, 0)
+    )
 
 
-def _read(sides: Sides, *, is_image: bool) -> _Reading:
+def _read(batch: list[Sides]) -> list[_Reading]:
     """It waits for the device only once, which is slow where processes share a GPU."""
-    own = sides.own
-    shape = own.movedim(1, -1).shape if is_image else own.shape
-    stack = own.new_empty((3, *shape), dtype=_type_for(sides))
-    truth, candidate, eager = stack.movedim(-1, 2) if is_image else stack
-    truth.copy_(own)
-    candidate.copy_(sides.anchor)
-    bounds = torch.aminmax(stack[:2])
-    gap = vector_norm(candidate.sub_(truth), math.inf)
-    if sides.residual is None:
-        eager.zero_()
-    else:
-        truth.add_(eager.copy_(sides.residual))
+    first, count = batch[0], len(batch)
+    shape = first.own.movedim(1, -1).shape if first.is_image else first.own.shape
+    stack = first.own.new_empty((3, count, *shape), dtype=_type_for(first))
+    truth, candidate, eager = stack.movedim(-1, 3) if first.is_image else stack
+    flat = stack.view(3, count, -1)
+    truth.copy_(_stacked([sides.own for sides in batch]))
+    candidate.copy_(_stacked([sides.anchor for sides in batch]))
+    least, most = flat[:2].amin((0, 2)), flat[:2].amax((0, 2))
+    candidate.sub_(truth)
+    gap = vector_norm(flat[1], math.inf, dim=1)
+    if residuals := [sides.residual for sides in batch if sides.residual is not None]:
+        truth.add_(eager.copy_(_stacked(residuals)))
         candidate.sub_(eager)
-    shrink = gap.new_ones(()) if sides.before is None else _take_change(truth, sides.before)
-    largest = vector_norm(truth, math.inf)
-    # Squares then neither overflow nor vanish.
-    matrices = stack.div_(largest.where(largest > 0, 1)).view(3, -1, shape[-1] if shape else 1)
-    norms = [vector_norm(matrices, dim=dim) for dim in (2, 1)]
+    else:
+        eager.zero_()
+    if befores := [sides.before for sides in batch if sides.before is not None]:
+        shrink = _take_change(truth, _stacked(befores))
+    else:
+        shrink = gap.new_ones(count)
+    largest = vector_norm(flat[0], math.inf, dim=1)
+    flat.div_(largest.where(largest > 0, 1)[:, None])  # Squares then neither overflow nor vanish.
+    matrices = stack.view(3, count, -1, shape[-1] if shape else 1)
+    norms = [vector_norm(matrices, dim=dim) for dim in (3, 2)]
     # A short row may be near zero by chance, so its error is also held against the others.
     shares = [
-        lines[1:] / lines[0].add(lines[0].mean(), alpha=matrices.shape[dim] ** -0.5)
-        for lines, dim in zip(norms, (2, 1), strict=True)
+        lines[1:] / lines[0].add(lines[0].mean(1, keepdim=True), alpha=matrices.shape[dim] ** -0.5)
+        for lines, dim in zip(norms, (3, 2), strict=True)
     ]
     sums = [
-        torch.stack([*bounds, gap, largest, shrink]),
-        vector_norm(norms[0], dim=1),
-        (matrices[1:] * matrices[0]).sum((1, 2)),
-        *(lines.amax(1) for lines in shares),
+        torch.stack([least, most, gap, largest, shrink]),
+        vector_norm(norms[0], dim=2),
+        (flat[1:] * flat[0]).sum(2),
+        *(lines.amax(2) for lines in shares),
     ]
-    least, most, widest, greatest, smaller, size, *numbers = torch.cat(sums).tolist()
+    return [
+        _Reading(*_unpacked(numbers), number, matrices, shares)
+        for number, numbers in enumerate(torch.cat(sums).T.tolist())
+    ]
+
+
+def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """One alone may be huge, and is not copied."""
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
+
+
+def _unpacked(
+    sums: list[float],
+) -> tuple[float, float, float, float, float, list[float], list[float]]:
+    least, most, gap, largest, shrink, size, *numbers = sums
     size = size or 1
     of_candidate, of_eager = (
         [math.inf if math.isnan(n) else n for n in (error / size, sign * along / size**2, *worst)]
         for sign, (error, along, *worst) in ((1, numbers[0::2]), (-1, numbers[1::2]))
     )
-    per_line = [lines[0] for lines in shares]
-    return _Reading(
-        least, most, widest, greatest, smaller, of_candidate, of_eager, matrices, per_line
-    )
+    return least, most, gap, largest, shrink, of_candidate, of_eager
 
 
-def _take_change(truth: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
-    """Puts the change in its place if that is smaller. Returns by how many times, or 1."""
-    change = (truth - before.to(truth)).nan_to_num_(0, 0, 0)
-    ratio = vector_norm(truth, dtype=torch.float64) / vector_norm(change, dtype=torch.float64)
-    shrink: torch.Tensor = (
-        ratio.nan_to_num_(1, 1).clamp_(1, torch.finfo(truth.dtype).max).to(truth.dtype)
+def _take_change(truths: torch.Tensor, befores: torch.Tensor) -> torch.Tensor:
+    """Puts each change in its place if that is smaller. Returns by how many times, or 1."""
+    truths = truths[..., None]  # A norm over no dimension would be one over all.
+    changes = (truths - befores.to(truths)[..., None]).nan_to_num_(0, 0, 0)
+    own_dims = tuple(range(1, truths.dim()))
+    size, change = (
+        vector_norm(tensors, dim=own_dims, keepdim=True, dtype=torch.float64)
+        for tensors in (truths, changes)
     )
-    torch.where(shrink > 1, change, truth, out=truth)
-    return shrink
+    ratio: torch.Tensor = size / change
+    shrink = ratio.nan_to_num_(1, 1).clamp_(1, torch.finfo(truths.dtype).max).to(truths.dtype)
+    torch.where(shrink > 1, changes, truths, out=truths)
+    return shrink.flatten()
 
 
 def _add_outliers(into: core.Measurement, reading: _Reading, image: torch.Size | None) -> None:
     """`image` is the tensor's shape with its channels last, if it has any."""
-    truth, candidate, eager = reading.matrices
+    truth, candidate, eager = reading.matrices[:, reading.number]
     rows, columns = (
-        share > _OUTLYING * max(worst, into.eps / 4)
-        for share, worst in zip(reading.shares, reading.eager[2:], strict=True)
+        shares[0, reading.number] > _OUTLYING * max(worst, into.eps / 4)
+        for shares, worst in zip(reading.shares, reading.eager[2:], strict=True)
     )
     into.rows = _outliers(rows, rows[:, None], candidate, truth)
     into.columns = _outliers(columns, columns[None, :], candidate, truth)
