@@ -30,7 +30,6 @@ class Backlog:
         return tensor.numel() <= _MOST_OF_ONE
 
     def put_off(self, made: core.Measurement, sides: measuring.Sides) -> None:
-        """For a tensor that is about to be replaced by its anchor."""
         own, residual = sides.own, sides.residual
         if self._elements + own.numel() > _MOST_OF_ALL:
             self.work_off()
@@ -50,6 +49,5 @@ class Backlog:
         self._made, self._batches, self._elements = [], defaultdict(list), 0
         for (stream, _), batch in batches.items():
             with nullcontext() if stream is None else torch.cuda.stream(stream):
-                for (one, _), is_equal in zip(batch, measuring.measure_alike(batch), strict=True):
-                    one.was_replaced = not is_equal
+                measuring.measure_alike(batch)
         self._done += made

@@ -113,6 +113,9 @@ class _Follower(OpMode, StepListener, UpdateListener):
             return
         if self._matching.claim(site, occurrence) and not self._is_at_start:
             self._backlog.add(made)
+        # Loops may leave `.grad` as they like. What is wrong with it must show in the next sum.
+        if site[1] == Kind.SURVIVING_GRAD:
+            return
         if not self._may_replace(tensor, made, site):
             if not is_equal and tensor.dtype == anchor.dtype:
                 shadows.lengthen_trail(tensor, Trail.FRAGILE)
