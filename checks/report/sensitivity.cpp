@@ -69,6 +69,15 @@ double typical_limit(const Outcomes& outcomes) {
   return 0;
 }
 
+// A limit that is small beside a weight may be much of its update.
+double telling_limit(const Outcome& outcome) {
+  constexpr double kMuchOfUpdate = 0.01;
+  const LocalJudgement* local = outcome.is_local ? outcome.local : nullptr;
+  const bool is_much =
+      local != nullptr && local->measured.is_of_change && local->limits.error > kMuchOfUpdate;
+  return is_much ? local->limits.error : outcome.limit;
+}
+
 }  // namespace
 
 double measure_sensitivity(const Comparison& comparison) {
@@ -82,9 +91,9 @@ std::vector<WeakSite> weakest_sites(const Comparison& comparison, double sensiti
   SiteMap<double*> known;
   for (const Outcome* outcome : split_steps(comparison).first) {
     if (outcome->before_step) continue;
-    double& least =
-        *known.get(outcome->site(), [&] { return &(limits[outcome->site()] = outcome->limit); });
-    least = std::min(least, outcome->limit);
+    const double limit = telling_limit(*outcome);
+    double& least = *known.get(outcome->site(), [&] { return &(limits[outcome->site()] = limit); });
+    least = std::min(least, limit);
   }
   std::vector<WeakSite> sites;
   for (const auto& [site, limit] : limits) {
