@@ -91,9 +91,44 @@ bool are_other_calls(const Scene& written) {
   return twin && twin->at != written.reference.at;
 }
 
+// A fault that was judged locally began after the latest anchors. What differs before them is
+// rounding, so its line is that of the op which has added the most error since.
+class LocalStretch {
+ public:
+  void read(const Scene& scene) {
+    has_ended_ = has_ended_ || (worst_ && is_anchor(scene.candidate));
+  }
+
+  void written(const Scene& scene, double added) {
+    if (has_ended_ || (worst_ && !(added > most_added_))) return;
+    worst_ = scene;
+    most_added_ = added;
+  }
+
+  [[nodiscard]] MaybeDiagnosis end() const {
+    return has_ended_ && worst_ ? MaybeDiagnosis(trail_end(*worst_)) : std::nullopt;
+  }
+
+ private:
+  static bool is_anchor(const Spot& spot) {
+    const std::optional<Spot> writer = spot.writer();
+    const auto since = std::span(spot.timeline->moments()).first(spot.at);
+    return std::ranges::any_of(since.subspan(writer ? writer->at : 0), [&](const Moment& moment) {
+      const Op& op = *moment.op;
+      return op.probe && op.probe->kind != Kind::SurvivingGrad && !op.inputs.empty() &&
+             overlap(op.inputs[0], *spot.use);
+    });
+  }
+
+  std::optional<Scene> worst_;
+  double most_added_ = 0;
+  bool has_ended_ = false;
+};
+
 // Every turn moves to an earlier moment of at least one tape, so it ends.
-Diagnosis walk(Scene read) {
+Diagnosis walk(Scene read, LocalStretch& stretch) {
   for (;;) {
+    stretch.read(read);
     if (MaybeDiagnosis diagnosis = first_answer(causes::kOfReads, read)) return *diagnosis;
     if (skip_copy(read)) continue;
     const std::optional<Scene> written = differing_writers(read);
@@ -102,8 +137,10 @@ Diagnosis walk(Scene read) {
 
     const std::optional<Scene> inputs = worst_inputs(*written);
     if (!inputs) return first_answer(causes::kOfWrites, *written).value_or(trail_end(*written));
-    if (error_between(written->reference, written->candidate) >
-        kGrowth * error_between(inputs->reference, inputs->candidate)) {
+    const double after = error_between(written->reference, written->candidate);
+    const double before = error_between(inputs->reference, inputs->candidate);
+    stretch.written(*written, after - before);
+    if (after > kGrowth * before) {
       if (MaybeDiagnosis diagnosis = causes::frozen_setting(*written)) return *diagnosis;
     }
     read = *inputs;
@@ -125,7 +162,9 @@ MaybeDiagnosis follow(const Outcome& fault, int reference_occurrence, int candid
   const auto got = replayed.probe(site, fault.step, is_state ? -1 : candidate_occurrence);
   if (!expected || !got || !differ(*expected, *got)) return {};
   if (auto diagnosis = causes::idle_host_state(fault, {*expected, *got})) return diagnosis;
-  return walk({*expected, *got});
+  LocalStretch stretch;
+  const Diagnosis found = walk({*expected, *got}, stretch);
+  return fault.is_local && !found.cause ? stretch.end().value_or(found) : found;
 }
 
 }  // namespace

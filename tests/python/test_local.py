@@ -538,3 +538,79 @@ def test_an_optimizers_first_update_is_judged_as_sharply_as_later_ones(device):
 
     report = gradaudit.audit(training(optimizer=adam, steps=1), backend="eager", device=device)
     assert where(report) == (0, "head.weight", "state")
+
+
+def accumulating(clears_early, factor):
+    """Over two steps. The loop with that role clears `.grad` before them, and the other after."""
+
+    def train(run):
+        model = ARCHITECTURES["Llama"](SIZE).to(run.device)
+        if not run.is_reference:
+            fuse(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run.watch(model, optimizer)
+        is_early = run.is_reference == (clears_early == "reference")
+        for step in range(4):
+            x, y = (part.to(run.device) for part in batch_for("Llama", SIZE))
+            with run.step():
+                if is_early and step % 2 == 0:
+                    optimizer.zero_grad(set_to_none=False)
+                with torch.autocast(run.device.type, torch.bfloat16):
+                    logits = model(x)
+                F.cross_entropy(logits.float().flatten(0, -2), y.flatten()).backward()
+                if step == 2 and not run.is_reference:
+                    model.head.weight.grad.mul_(factor)
+                if step % 2:
+                    optimizer.step()
+                if not is_early and step % 2:
+                    optimizer.zero_grad(set_to_none=False)
+
+    return train
+
+
+@pytest.mark.parametrize("clears_early", ["reference", "candidate"])
+def test_loops_may_clear_their_gradients_at_different_times(clears_early, device):
+    audit(accumulating(clears_early, 1), device).assert_ok()
+
+
+@pytest.mark.parametrize("factor", [0, 1.01])
+def test_a_gradient_that_is_spoilt_while_it_is_kept_shows_in_the_next_sum(factor, device):
+    report = audit(accumulating("reference", factor), device)
+    assert where(report) == (3, "head.weight", "accumulated_grad")
+
+
+def updating_by(update):
+    class ByHand(torch.optim.Optimizer):
+        def __init__(self, run, parameters):
+            super().__init__(parameters, {})
+            self.is_reference = run.is_reference
+
+        @torch.no_grad()
+        def step(self):
+            *others, last = self.param_groups[0]["params"]
+            for weight in others:
+                weight.sub_(weight.grad, alpha=0.1)
+            update(last, self.is_reference)
+
+    return training(optimizer=ByHand)
+
+
+def test_a_local_faults_line_is_not_that_of_earlier_rounding():
+    def update(weight, is_reference):
+        change = weight.grad * (0.1 if is_reference else 0.102)
+        weight.sub_(change)
+
+    report = audit(updating_by(update))
+    assert where(report) == (0, "head.weight", "state")
+    assert "change = weight.grad *" in str(report)
+
+
+def test_an_update_that_rounding_leaves_open_is_among_the_weakest():
+    def update(weight, is_reference):
+        large = weight.grad.abs().max() * (32 if is_reference else 33)
+        weight.sub_((weight.grad + large).bfloat16().float() - large)
+
+    report = audit(updating_by(update))
+    report.assert_ok()
+    weakest = {(one["site"], one["kind"]): one["limit"] for one in report.coverage["weakest"]}
+    assert weakest["head.weight", "state"] > 0.05
