@@ -614,3 +614,26 @@ def test_an_update_that_rounding_leaves_open_is_among_the_weakest():
     report.assert_ok()
     weakest = {(one["site"], one["kind"]): one["limit"] for one in report.coverage["weakest"]}
     assert weakest["head.weight", "state"] > 0.05
+
+
+def test_clearing_gradients_in_place_costs_no_sensitivity(device):
+    def sensitivity(set_to_none):
+        def train(run):
+            layers = nn.Linear(64, 64), RmsNorm(64), nn.Linear(64, 64)
+            model = nn.Sequential(*layers).to(run.device)
+            if not run.is_reference:
+                fuse(model)
+            # Its kernel writes to the gradients too.
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+            run.watch(model, optimizer)
+            for x in torch.randn(6, 32, 64, device=run.device):
+                with run.step():
+                    optimizer.zero_grad(set_to_none)
+                    model(x).square().mean().backward()
+                    optimizer.step()
+
+        report = audit(train, device)
+        report.assert_ok()
+        return report.sensitivity
+
+    assert sensitivity(False) == pytest.approx(sensitivity(True), rel=1e-3)

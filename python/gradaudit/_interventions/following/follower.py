@@ -115,7 +115,9 @@ class _Follower(OpMode, StepListener, UpdateListener):
             self._backlog.add(made)
         # Loops may leave `.grad` as they like. What is wrong with it must show in the next sum.
         if site[1] == Kind.SURVIVING_GRAD:
-            return
+            is_equal = is_equal or measuring.are_equal(tensor, anchor)
+            if not is_equal:
+                return
         if not self._may_replace(tensor, made, site):
             if not is_equal and tensor.dtype == anchor.dtype:
                 shadows.lengthen_trail(tensor, Trail.FRAGILE)
