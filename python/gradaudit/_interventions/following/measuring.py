@@ -150,7 +150,7 @@ def _read(batch: list[Sides]) -> list[_Reading]:
         *(lines.amax(2) for lines in shares),
     ]
     return [
-        _Reading(*_unpacked(numbers), number, matrices, shares)
+        _unpacked(numbers, number, matrices, shares)
         for number, numbers in enumerate(torch.cat(sums).T.tolist())
     ]
 
@@ -161,15 +161,17 @@ def _stacked(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _unpacked(
-    sums: list[float],
-) -> tuple[float, float, float, float, float, list[float], list[float]]:
+    sums: list[float], number: int, matrices: torch.Tensor, shares: list[torch.Tensor]
+) -> _Reading:
     least, most, gap, largest, shrink, size, *numbers = sums
     size = size or 1
     of_candidate, of_eager = (
         [math.inf if math.isnan(n) else n for n in (error / size, sign * along / size**2, *worst)]
         for sign, (error, along, *worst) in ((1, numbers[0::2]), (-1, numbers[1::2]))
     )
-    return least, most, gap, largest, shrink, of_candidate, of_eager
+    return _Reading(
+        least, most, gap, largest, shrink, of_candidate, of_eager, number, matrices, shares
+    )
 
 
 def _take_change(truths: torch.Tensor, befores: torch.Tensor) -> torch.Tensor:
