@@ -10,82 +10,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gradaudit
-from architectures import ARCHITECTURES, RmsNorm, Size, batch_for
-from gradaudit._audit.audit import run_audit
-from gradaudit._interventions.following import backlog, kinds_of_ops, parts
-from gradaudit._run import anchors
+from architectures import ARCHITECTURES, RmsNorm
+from gradaudit._interventions.following import backlog, kinds_of_ops
+from local_loops import SIZE, UP, audit, fuse, runs_of, training, with_faults
 from loops import assert_inconclusive, where
-from planting import Fault, plant
-
-SIZE = Size(layers=1, width=64, vocabulary=128, batch=4, length=32, pixels=8)
-UP = "blocks.0.mlp.up"
-KERNELS = {True: "foreach", False: "fused"}  # Of the reference's update, and of the candidate's.
-
-
-class FusedNorm(RmsNorm):
-    """It rounds once, where the stock one rounds twice."""
-
-    def forward(self, x):
-        gain = self.weight.float() * (1 + 1e-6)
-        return F.rms_norm(x.float(), x.shape[-1:], gain, 1e-6).to(x.dtype)
-
-
-def fuse(model):
-    for module in model.modules():
-        if type(module) is RmsNorm:
-            module.__class__ = FusedNorm
-
-
-def training(
-    change=fuse,
-    architecture="Llama",
-    precision="autocast",
-    steps=2,
-    optimizer=lambda run, parameters: torch.optim.AdamW(parameters, lr=1e-3),
-    call=lambda model, x: model(x),
-):
-    """`change` makes the candidate's model out of the reference's."""
-
-    def train(run):
-        model = ARCHITECTURES[architecture](SIZE).to(run.device)
-        if precision == "bf16":
-            model.bfloat16()
-        if not run.is_reference:
-            change(model)
-        update = optimizer(run, model.parameters())
-        run.watch(model, update)
-        forward = run.capture(model)
-        is_cast = precision == "autocast" or (precision == "mixed" and not run.is_reference)
-        for _ in range(steps):
-            x, y = (part.to(run.device) for part in batch_for(architecture, SIZE))
-            with run.step():
-                with torch.autocast(run.device.type, torch.bfloat16, enabled=is_cast):
-                    logits = call(forward, x)
-                F.cross_entropy(logits.float().flatten(0, -2), y.flatten()).backward()
-                update.step()
-                update.zero_grad()
-
-    return train
-
-
-def with_faults(*faults):
-    def change(model):
-        fuse(model)
-        for fault in faults:
-            plant(model, [fault.layer], fault)
-
-    return change
-
-
-def audit(train, device="cpu", **settings):
-    return gradaudit.audit(train, device=device, **{"backend": "eager", **settings})
-
-
-def runs_of(train, **settings):
-    starts = []
-    settings = {"train": train, "device": "cpu", **settings}
-    report = run_audit(None, settings, lambda purpose, step: starts.append((purpose, step)))
-    return report, [purpose for purpose, step in starts if step is None]
+from planting import Fault
 
 
 @pytest.mark.parametrize("precision", ["autocast", "bf16"])
@@ -147,23 +76,6 @@ def test_an_error_without_a_pattern_shows_at_twice_the_sensitivity():
     report = audit(training(change))
     assert where(report) == (0, "blocks.0.mlp.down", "input")
     assert report.findings[0].evidence["pattern"] == "spread"
-
-
-def test_a_wrong_update_is_found_under_bf16_rounding(device):
-    def optimizer(run, parameters):
-        made = torch.optim.SGD(parameters, lr=0.5)
-        if not run.is_reference:
-            last = made.param_groups[0]["params"][-1]
-
-            def more(*_):
-                last.data.sub_(last.grad, alpha=0.0025)
-
-            made.register_step_post_hook(more)
-        return made
-
-    report = audit(training(optimizer=optimizer), device)
-    assert where(report) == (0, "head.weight", "state")
-    assert "its update is 0.5% too large" in str(report)
 
 
 def test_an_allowed_fault_hides_no_other():
@@ -241,44 +153,6 @@ def test_gradients_behind_a_layer_of_zeros_are_said_to_be_unchecked():
     assert "gradients that stayed zero, where no wrong factor shows: 0.weight" in gaps
 
 
-def test_a_step_that_does_not_fit_is_judged_in_windows(monkeypatch):
-    monkeypatch.setattr(anchors, "MOST_BYTES", 1 << 20)
-    report, runs = runs_of(training(), backend="eager")
-    report.assert_ok()
-    assert report.sensitivity < 0.01
-    assert any(run.startswith("candidate, anchors 2 of") for run in runs)
-    assert any("begin in step 1 or later" in gap for gap in report.coverage["not_checked"])
-    fault = Fault("head", "backward", 1.01)
-    assert where(audit(training(with_faults(fault)))) == (0, "head", "input_grad")
-
-
-@pytest.mark.parametrize(("kernel", "reruns"), [("foreach", 0), ("fused", 2)])
-def test_only_an_update_that_is_not_eagers_own_is_measured(kernel, reruns, device):
-    def adam(run, parameters):
-        return torch.optim.AdamW(parameters, **{"foreach" if run.is_reference else kernel: True})
-
-    report, runs = runs_of(training(optimizer=adam), backend="eager", device=device)
-    report.assert_ok()
-    assert sum("with its updates" in purpose for purpose in runs) == reruns, runs
-
-
-def test_an_update_that_goes_wrong_only_in_a_later_step_is_found(device):
-    def adam(run, parameters):
-        optimizer = torch.optim.AdamW(parameters)
-        weight = optimizer.param_groups[0]["params"][-1]
-
-        def forget(*_):
-            state = optimizer.state[weight]
-            state["exp_avg"].mul_(0.995 if state["step"] == 3 else 1)
-
-        if not run.is_reference:
-            optimizer.register_step_post_hook(forget)
-        return optimizer
-
-    report = audit(training(optimizer=adam, steps=3), device)
-    assert where(report) == (2, "head.weight:exp_avg", "state")
-
-
 def test_tensors_measure_the_same_together_as_alone(device, monkeypatch):
     def measured():
         passed = audit(training(), device)
@@ -293,72 +167,12 @@ def test_tensors_measure_the_same_together_as_alone(device, monkeypatch):
     assert together == pytest.approx(measured(), rel=1e-4)
 
 
-def test_an_update_of_many_tensors_is_widened_in_parts(device, monkeypatch):
-    def foreach_adam(run, parameters):
-        return torch.optim.Adam(parameters, lr=1e-3, **{KERNELS[run.is_reference]: True})
-
-    def sensitivities():
-        report = gradaudit.audit(training(optimizer=foreach_adam), backend="eager", device=device)
-        report.assert_ok()
-        return report.sensitivity, report.coverage["bare_sensitivity"]
-
-    whole = sensitivities()
-    monkeypatch.setattr(parts, "_BYTES_OF_A_PART", 20_000)
-    assert sensitivities() == whole
-
-
-@pytest.mark.parametrize("has_room", [False, True], ids=["in files", "where they are"])
-def test_anchors_serve_wherever_they_lie(has_room, device, monkeypatch):
-    monkeypatch.setattr(anchors, "_have_room", lambda _tensors: has_room)
-    monkeypatch.setattr(anchors, "_STAGING_BYTES", 1000)
-    train = training(with_faults(Fault("head", "backward", 1.01)))
-    report = gradaudit.audit(train, backend="eager", device=device)
-    assert where(report) == (0, "head", "input_grad")
-
-
-def test_a_large_fault_after_equal_bits_is_judged_where_it_lies():
-    fault = Fault(UP, "backward", 1.5)
-    report, runs = runs_of(training(lambda model: plant(model, [UP], fault)), backend="eager")
-    assert where(report) == (0, UP, "input_grad")
-    assert report.findings[0].evidence["factor"] == pytest.approx(1.5, rel=0.01)
-    assert [run for run in runs if "with anchors" in run] == [
-        "candidate, with anchors at the fault"
-    ]
-
-
 def test_rounding_does_not_compound_over_kernels_that_refuse_a_wider_type(monkeypatch):
     monkeypatch.setattr(kinds_of_ops, "may_be_widened", lambda call: "attention" not in call.name)
     monkeypatch.setitem(globals(), "SIZE", SIZE._replace(layers=8))
     report = audit(training(steps=1))
     report.assert_ok()
     assert report.coverage["bare_sensitivity"] < 0.15
-
-
-def test_a_full_disk_leaves_the_judging_to_noise(monkeypatch):
-    def refuse(*_):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(anchors, "_write", refuse)
-    report = audit(training())
-    assert_inconclusive(report, "could pass")
-    assert "No space left on device" in str(report)
-    audit(training(precision="fp32")).assert_ok()
-
-
-def test_anchors_touch_nothing_of_the_users_and_leave_no_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    data = torch.randn(8, 16)
-    kept = data.clone()
-
-    def train(run):
-        model = nn.Linear(16, 4)
-        run.watch(model)
-        with run.step():
-            model(data if run.is_reference else data * 1.01).sum().backward()
-
-    assert where(audit(train)) == (0, "model", "input")
-    assert torch.equal(data, kept)
-    assert not list(tmp_path.glob("gradaudit-*"))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -526,114 +340,3 @@ def test_a_sum_may_take_subnormal_numbers_before_they_are_rounded(device):
             (model(torch.randn(256, 8).to(run.device).half()).float() * gain).sum().backward()
 
     assert audit(train, device, detect=0.5).verdict == "pass"
-
-
-def test_an_optimizers_first_update_is_judged_as_sharply_as_later_ones(device):
-    def adam(run, parameters):
-        optimizer = torch.optim.AdamW(parameters, lr=1e-3, weight_decay=0.1)
-        weight = optimizer.param_groups[0]["params"][-1]
-        if not run.is_reference:  # It takes the decay of one weight back.
-            optimizer.register_step_post_hook(lambda *_: weight.detach().mul_(1 + 1e-4))
-        return optimizer
-
-    report = gradaudit.audit(training(optimizer=adam, steps=1), backend="eager", device=device)
-    assert where(report) == (0, "head.weight", "state")
-
-
-def accumulating(clears_early, factor):
-    """Over two steps. The loop with that role clears `.grad` before them, and the other after."""
-
-    def train(run):
-        model = ARCHITECTURES["Llama"](SIZE).to(run.device)
-        if not run.is_reference:
-            fuse(model)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        run.watch(model, optimizer)
-        is_early = run.is_reference == (clears_early == "reference")
-        for step in range(4):
-            x, y = (part.to(run.device) for part in batch_for("Llama", SIZE))
-            with run.step():
-                if is_early and step % 2 == 0:
-                    optimizer.zero_grad(set_to_none=False)
-                with torch.autocast(run.device.type, torch.bfloat16):
-                    logits = model(x)
-                F.cross_entropy(logits.float().flatten(0, -2), y.flatten()).backward()
-                if step == 2 and not run.is_reference:
-                    model.head.weight.grad.mul_(factor)
-                if step % 2:
-                    optimizer.step()
-                if not is_early and step % 2:
-                    optimizer.zero_grad(set_to_none=False)
-
-    return train
-
-
-@pytest.mark.parametrize("clears_early", ["reference", "candidate"])
-def test_loops_may_clear_their_gradients_at_different_times(clears_early, device):
-    audit(accumulating(clears_early, 1), device).assert_ok()
-
-
-@pytest.mark.parametrize("factor", [0, 1.01])
-def test_a_gradient_that_is_spoilt_while_it_is_kept_shows_in_the_next_sum(factor, device):
-    report = audit(accumulating("reference", factor), device)
-    assert where(report) == (3, "head.weight", "accumulated_grad")
-
-
-def updating_by(update):
-    class ByHand(torch.optim.Optimizer):
-        def __init__(self, run, parameters):
-            super().__init__(parameters, {})
-            self.is_reference = run.is_reference
-
-        @torch.no_grad()
-        def step(self):
-            *others, last = self.param_groups[0]["params"]
-            for weight in others:
-                weight.sub_(weight.grad, alpha=0.1)
-            update(last, self.is_reference)
-
-    return training(optimizer=ByHand)
-
-
-def test_a_local_faults_line_is_not_that_of_earlier_rounding():
-    def update(weight, is_reference):
-        change = weight.grad * (0.1 if is_reference else 0.102)
-        weight.sub_(change)
-
-    report = audit(updating_by(update))
-    assert where(report) == (0, "head.weight", "state")
-    assert "change = weight.grad *" in str(report)
-
-
-def test_an_update_that_rounding_leaves_open_is_among_the_weakest():
-    def update(weight, is_reference):
-        large = weight.grad.abs().max() * (32 if is_reference else 33)
-        weight.sub_((weight.grad + large).bfloat16().float() - large)
-
-    report = audit(updating_by(update))
-    report.assert_ok()
-    weakest = {(one["site"], one["kind"]): one["limit"] for one in report.coverage["weakest"]}
-    assert weakest["head.weight", "state"] > 0.05
-
-
-def test_clearing_gradients_in_place_costs_no_sensitivity(device):
-    def sensitivity(set_to_none):
-        def train(run):
-            layers = nn.Linear(64, 64), RmsNorm(64), nn.Linear(64, 64)
-            model = nn.Sequential(*layers).to(run.device)
-            if not run.is_reference:
-                fuse(model)
-            # Its kernel writes to the gradients too.
-            optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
-            run.watch(model, optimizer)
-            for x in torch.randn(6, 32, 64, device=run.device):
-                with run.step():
-                    optimizer.zero_grad(set_to_none)
-                    model(x).square().mean().backward()
-                    optimizer.step()
-
-        report = audit(train, device)
-        report.assert_ok()
-        return report.sensitivity
-
-    assert sensitivity(False) == pytest.approx(sensitivity(True), rel=1e-3)
