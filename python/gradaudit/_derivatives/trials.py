@@ -137,15 +137,9 @@ class Examination:
         if direction == Direction.STEEPEST:
             self._add_steepest(group, line)
         elif direction == Direction.OUTWARD:
-            _add(
-                group,
-                direction,
-                line.outward_trial(
-                    self._point.broad, self._point.broad_gradients(), floor=self._point.floor
-                ),
-            )
+            _add(group, direction, line.outward_trial(*self._broad(), floor=self._point.floor))
         elif incoming is self._point.broad:
-            _add(group, direction, line.trial(self._point.broad, self._point.broad_gradients()))
+            _add(group, direction, line.trial(*self._broad()))
         elif any(given.any() for given in incoming):
             incoming = self._point.laid_out(incoming)
             _add(group, direction, line.trial(incoming, self._point.gradients(incoming)))
@@ -165,11 +159,10 @@ class Examination:
                     group, Direction.STEEPEST, line.trial(incoming, self._point.gradients(incoming))
                 )
         else:
-            _add(
-                group,
-                Direction.STEEPEST,
-                line.trial(self._point.broad, self._point.broad_gradients()),
-            )
+            _add(group, Direction.STEEPEST, line.trial(*self._broad()))
+
+    def _broad(self) -> tuple[Tensors, Steps]:
+        return self._point.broad, self._point.broad_gradients()
 
     def _try_as_idle(self, group: _Group) -> None:
         """The gradient of a bias before a BatchNorm is rounding alone, and so is its effect."""
