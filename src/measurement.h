@@ -48,7 +48,7 @@ struct Measurement {
   bool is_comparable = true;
   bool is_copy = false;       // It is equal to its anchor, and no op has rounded it.
   bool is_of_change = false;  // For state: the step's change of it is what is measured.
-  bool was_replaced = false;  // The run went on with other values than its own.
+  bool was_replaced = false;  // For an input: the run went on with other values than its own.
   bool is_trusted = false;    // It comes from an update that ran once, so nothing was measured.
 
   Deviation candidate;

@@ -158,7 +158,7 @@ MaybeDiagnosis other_tensor(const Scene& read) {
     for (const Moment& moment : spot.timeline->moments()) {
       const Op& op = *moment.op;
       if (op.probe && op.probe->kind == Kind::State && !op.inputs.empty() &&
-          op.inputs[0].storage == spot.use->storage && overlap(op.inputs[0], *spot.use)) {
+          overlap(op.inputs[0], *spot.use)) {
         return op.probe->name;
       }
     }

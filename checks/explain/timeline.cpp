@@ -33,7 +33,8 @@ std::optional<Spot> latest_output(const Spot& from, bool of_views, const Test& t
 }  // namespace
 
 bool overlap(const Use& one, const Use& other) {
-  return extent(one).first < extent(other).second && extent(other).first < extent(one).second;
+  return one.storage == other.storage && extent(one).first < extent(other).second &&
+         extent(other).first < extent(one).second;
 }
 
 bool same_window(const Use& one, const Use& other) {

@@ -54,7 +54,10 @@ bool differ(const Spot& one, const Spot& other);
 // The relative error of `candidate`; infinite for another shape, NaN or infinity.
 double error_between(const Spot& reference, const Spot& candidate);
 
+// Of two tensors of one run: whether they share memory.
 bool overlap(const Use& one, const Use& other);
+
+// Whatever their storages are.
 bool same_window(const Use& one, const Use& other);
 
 // Borrows the tape.

@@ -29,6 +29,28 @@ Diagnosis trail_end(const Scene& scene) {
           .ends_in_graph = scene.candidate.in_graph()};
 }
 
+// An op that changes the tensor in place, after both runs have written it by the same op.
+const Op* extra_write(const Spot& own, const Spot& other) {
+  const auto name = [](const std::optional<Spot>& spot) { return spot ? spot->op().name : ""; };
+  const std::optional<Spot> last = own.writer();
+  if (!last || last->use->argument.empty() || copied_from(*last)) return nullptr;
+  const std::string shared = name(other.writer());
+  return name(last) != shared && name(last->writer()) == shared ? &last->op() : nullptr;
+}
+
+// Where other ops wrote the tensor, the trail ends at its reader, unless one write is extra.
+Diagnosis trail_end_at_writers(const Scene& read) {
+  Diagnosis found = trail_end(read);
+  const Op* of_candidate = extra_write(read.candidate, read.reference);
+  const Op* op =
+      of_candidate != nullptr ? of_candidate : extra_write(read.reference, read.candidate);
+  if (op == nullptr || !op->source) return found;
+  found.source = op->source;
+  found.details = {{"starts", concat("only the ", op == of_candidate ? "candidate" : "reference",
+                                     " changes a tensor here, with ", op->name)}};
+  return found;
+}
+
 // Of the inputs that feed this output, the pair that differs most.
 std::optional<Scene> worst_inputs(const Scene& written) {
   std::optional<Scene> worst;
@@ -95,8 +117,10 @@ bool are_other_calls(const Scene& written) {
 // rounding, so its line is that of the op which has added the most error since.
 class LocalStretch {
  public:
+  explicit LocalStretch(const Outcome& fault) : has_ended_(!fault.is_local) {}
+
   void read(const Scene& scene) {
-    has_ended_ = has_ended_ || (worst_ && is_anchor(scene.candidate));
+    has_ended_ = has_ended_ || (worst_ && is_anchor(scene.candidate) && is_anchor(scene.reference));
   }
 
   void written(const Scene& scene, double added) {
@@ -122,7 +146,7 @@ class LocalStretch {
 
   std::optional<Scene> worst_;
   double most_added_ = 0;
-  bool has_ended_ = false;
+  bool has_ended_;  // Any other fault has no such stretch.
 };
 
 // Every turn moves to an earlier moment of at least one tape, so it ends.
@@ -132,7 +156,7 @@ Diagnosis walk(Scene read, LocalStretch& stretch) {
     if (MaybeDiagnosis diagnosis = first_answer(causes::kOfReads, read)) return *diagnosis;
     if (skip_copy(read)) continue;
     const std::optional<Scene> written = differing_writers(read);
-    if (!written) return causes::other_ops(read).value_or(trail_end(read));
+    if (!written) return causes::other_ops(read).value_or(trail_end_at_writers(read));
     if (are_other_calls(*written)) return trail_end(read);
 
     const std::optional<Scene> inputs = worst_inputs(*written);
@@ -162,9 +186,9 @@ MaybeDiagnosis follow(const Outcome& fault, int reference_occurrence, int candid
   const auto got = replayed.probe(site, fault.step, is_state ? -1 : candidate_occurrence);
   if (!expected || !got || !differ(*expected, *got)) return {};
   if (auto diagnosis = causes::idle_host_state(fault, {*expected, *got})) return diagnosis;
-  LocalStretch stretch;
+  LocalStretch stretch(fault);
   const Diagnosis found = walk({*expected, *got}, stretch);
-  return fault.is_local && !found.cause ? stretch.end().value_or(found) : found;
+  return found.cause ? found : stretch.end().value_or(found);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradaudit
-from loops import loop
+from loops import batches, loop, mlp, sgd
 
 AOT = {"backend": "compile", "compile": {"backend": "aot_eager"}}
 
@@ -148,3 +148,38 @@ def test_groups_in_another_order_are_no_other_setting():
         return both if is_reference else [{"params": [], "lr": 1.0}, *both[::-1]]
 
     audit_groups(groups).assert_ok()
+
+
+@pytest.mark.parametrize("side", ["candidate", "reference"])
+@pytest.mark.parametrize(
+    ("changed", "code"),
+    [
+        ("weight", "weight.data.mul_(1.1)"),
+        ("data", "x.clamp_(-1, 1)"),
+        ("gradients", "clip_grad_norm_("),
+        ("update", "bias.data.zero_()"),
+    ],
+)
+def test_a_write_that_only_one_run_makes_gives_its_line(changed, code, side, device):
+    def train(run):
+        model = mlp().to(run.device)
+        optimizer = sgd(model.parameters())
+        run.watch(model, optimizer)
+        for step, (x, y) in enumerate(batches(run.device)):
+            due = changed if step == 2 and run.is_reference == (side == "reference") else None
+            if due == "weight":
+                model.fc2.weight.data.mul_(1.1)
+            with run.step():
+                optimizer.zero_grad()
+                if due == "data":
+                    x.clamp_(-1, 1)
+                nn.functional.cross_entropy(model(x), y).backward()
+                if due == "gradients":
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                optimizer.step()
+                if due == "update":
+                    model.fc1.bias.data.zero_()
+
+    report = gradaudit.audit(train, backend="eager", device=device)
+    assert code in re.search(r"^  where .*", str(report), re.MULTILINE)[0]
+    assert changed == "data" or f"only the {side} changes a tensor here" in str(report)

@@ -121,6 +121,7 @@ def test_loops_may_clear_their_gradients_at_different_times(clears_early, device
 def test_a_gradient_that_is_spoilt_while_it_is_kept_shows_in_the_next_sum(factor, device):
     report = audit(accumulating("reference", factor), device)
     assert where(report) == (3, "head.weight", "accumulated_grad")
+    assert "grad.mul_(factor)" in str(report)
 
 
 def updating_by(update):
