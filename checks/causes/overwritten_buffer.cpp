@@ -47,11 +47,13 @@ MaybeDiagnosis overwritten_result(const Scene& read) {
     return overwritten(read.candidate, *last);
   }
   if (!eager || agree(*last, *eager)) return {};
+  // Eager may have updated it too, by less than its type holds.
+  const bool is_updated = !eager->use->argument.empty();
   bool replaced = replaces(*last);
   for (auto earlier = last->writer(); earlier; earlier = earlier->writer()) {
     // A value that merely recurs was written in another step than eager's.
     if (replaced && agree(*earlier, *eager) &&
-        (earlier->moment().step == eager->moment().step || !earlier->in_graph())) {
+        (earlier->moment().step == eager->moment().step || !(earlier->in_graph() || is_updated))) {
       return overwritten(read.candidate, *last);
     }
     replaced = replaced || replaces(*earlier);

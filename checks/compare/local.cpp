@@ -142,7 +142,9 @@ void Local::Entry::rule() {
                             (measured.trail == Trail::Opaque && excess > kPlainExcess) ||
                             (measured.trail == Trail::Kinked && has_whole_line(measured)) ||
                             (elements >= kFewestForFactor && is_scaled(*this));
-    ruling = is_telling && measured.eager.error < kDrowned ? Ruling::Wrong : Ruling::Open;
+    // The rounding of state may be larger than its change, and is still bounded by the floor.
+    const bool is_drowned = measured.eager.error >= std::max(kDrowned, is_short ? floor : 0);
+    ruling = is_telling && !is_drowned ? Ruling::Wrong : Ruling::Open;
   }
 }
 

@@ -29,26 +29,49 @@ Diagnosis trail_end(const Scene& scene) {
           .ends_in_graph = scene.candidate.in_graph()};
 }
 
-// An op that changes the tensor in place, after both runs have written it by the same op.
-const Op* extra_write(const Spot& own, const Spot& other) {
-  const auto name = [](const std::optional<Spot>& spot) { return spot ? spot->op().name : ""; };
-  const std::optional<Spot> last = own.writer();
-  if (!last || last->use->argument.empty() || copied_from(*last)) return nullptr;
-  const std::string shared = name(other.writer());
-  return name(last) != shared && name(last->writer()) == shared ? &last->op() : nullptr;
+std::string writer_name(const Spot& spot) {
+  const std::optional<Spot> writer = spot.writer();
+  return writer ? writer->op().name : "";
 }
 
-// Where other ops wrote the tensor, the trail ends at its reader, unless one write is extra.
-Diagnosis trail_end_at_writers(const Scene& read) {
+// The tensor's writer, if it works on what both runs have made by the same op.
+std::optional<Spot> extra_writer(const Spot& own, const Spot& other) {
+  const std::optional<Spot> last = own.writer();
+  const std::optional<Spot> shared = other.writer();
+  const std::string name = writer_name(other);
+  if (!last || last->op().name == name) return std::nullopt;
+  // A copy into a static buffer is no extra work, but one over an updated tensor is.
+  if (copied_from(*last) && (!shared || shared->use->argument.empty())) return std::nullopt;
+  if (!last->use->argument.empty()) return writer_name(*last) == name ? last : std::nullopt;
+  const auto is_shared = [&](const Use& input) { return writer_name(last->with(input)) == name; };
+  return shared && std::ranges::any_of(last->op().inputs, is_shared) ? last : std::nullopt;
+}
+
+Diagnosis at_writer(const Scene& read, const Op& op, std::string text) {
   Diagnosis found = trail_end(read);
-  const Op* of_candidate = extra_write(read.candidate, read.reference);
-  const Op* op =
-      of_candidate != nullptr ? of_candidate : extra_write(read.reference, read.candidate);
-  if (op == nullptr || !op->source) return found;
-  found.source = op->source;
-  found.details = {{"starts", concat("only the ", op == of_candidate ? "candidate" : "reference",
-                                     " changes a tensor here, with ", op->name)}};
+  if (!op.source) return found;
+  found.source = op.source;
+  found.details = {{"starts", std::move(text)}};
   return found;
+}
+
+MaybeDiagnosis at_extra_writer(const Scene& read) {
+  const std::optional<Spot> own = extra_writer(read.candidate, read.reference);
+  const std::optional<Spot> extra = own ? own : extra_writer(read.reference, read.candidate);
+  if (!extra) return {};
+  return at_writer(read, extra->op(),
+                   concat("only the ", own ? "candidate" : "reference",
+                          " changes a tensor here, with ", extra->op().name));
+}
+
+// Where the runs have made the tensor by other ops.
+Diagnosis at_other_writers(const Scene& read) {
+  const std::optional<Spot> own = read.candidate.writer();
+  const std::string eager = writer_name(read.reference);
+  if (!own || eager.empty() || own->op().name == eager) return trail_end(read);
+  return at_writer(
+      read, own->op(),
+      concat("the candidate runs ", own->op().name, " here, and the reference ", eager));
 }
 
 // Of the inputs that feed this output, the pair that differs most.
@@ -119,11 +142,16 @@ class LocalStretch {
  public:
   explicit LocalStretch(const Outcome& fault) : has_ended_(!fault.is_local) {}
 
+  // Copies are skipped on one side at a time, so the sides may pass their anchors in turn.
   void read(const Scene& scene) {
-    has_ended_ = has_ended_ || (worst_ && is_anchor(scene.candidate) && is_anchor(scene.reference));
+    if (has_ended_ || !worst_) return;
+    is_candidate_anchored_ = is_candidate_anchored_ || is_anchor(scene.candidate);
+    is_reference_anchored_ = is_reference_anchored_ || is_anchor(scene.reference);
+    has_ended_ = is_candidate_anchored_ && is_reference_anchored_;
   }
 
   void written(const Scene& scene, double added) {
+    is_candidate_anchored_ = is_reference_anchored_ = false;
     if (has_ended_ || (worst_ && !(added > most_added_))) return;
     worst_ = scene;
     most_added_ = added;
@@ -146,17 +174,20 @@ class LocalStretch {
 
   std::optional<Scene> worst_;
   double most_added_ = 0;
+  bool is_candidate_anchored_ = false;
+  bool is_reference_anchored_ = false;
   bool has_ended_;  // Any other fault has no such stretch.
 };
 
 // Every turn moves to an earlier moment of at least one tape, so it ends.
 Diagnosis walk(Scene read, LocalStretch& stretch) {
+  MaybeDiagnosis extra = at_extra_writer(read);  // Before any copy is skipped on one side.
   for (;;) {
     stretch.read(read);
     if (MaybeDiagnosis diagnosis = first_answer(causes::kOfReads, read)) return *diagnosis;
     if (skip_copy(read)) continue;
     const std::optional<Scene> written = differing_writers(read);
-    if (!written) return causes::other_ops(read).value_or(trail_end_at_writers(read));
+    if (!written) return causes::other_ops(read).value_or(extra.value_or(at_other_writers(read)));
     if (are_other_calls(*written)) return trail_end(read);
 
     const std::optional<Scene> inputs = worst_inputs(*written);
@@ -168,6 +199,7 @@ Diagnosis walk(Scene read, LocalStretch& stretch) {
       if (MaybeDiagnosis diagnosis = causes::frozen_setting(*written)) return *diagnosis;
     }
     read = *inputs;
+    extra = at_extra_writer(read);
   }
 }
 

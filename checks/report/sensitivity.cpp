@@ -72,10 +72,10 @@ double typical_limit(const Outcomes& outcomes) {
 // A limit that is small beside a weight may be much of its update.
 double telling_limit(const Outcome& outcome) {
   constexpr double kMuchOfUpdate = 0.01;
-  const LocalJudgement* local = outcome.is_local ? outcome.local : nullptr;
-  const bool is_much =
-      local != nullptr && local->measured.is_of_change && local->limits.error > kMuchOfUpdate;
-  return is_much ? local->limits.error : outcome.limit;
+  if (outcome.local == nullptr || !outcome.local->measured.is_of_change) return outcome.limit;
+  const double of_update =
+      outcome.limit * outcome.local->measured.eps / info(outcome.candidate->dtype).eps;
+  return of_update > kMuchOfUpdate ? of_update : outcome.limit;
 }
 
 }  // namespace

@@ -155,12 +155,13 @@ def test_groups_in_another_order_are_no_other_setting():
     ("changed", "code"),
     [
         ("weight", "weight.data.mul_(1.1)"),
+        ("logits", "logits * 1.01"),
         ("data", "x.clamp_(-1, 1)"),
         ("gradients", "clip_grad_norm_("),
         ("update", "bias.data.zero_()"),
     ],
 )
-def test_a_write_that_only_one_run_makes_gives_its_line(changed, code, side, device):
+def test_an_op_that_only_one_run_makes_gives_its_line(changed, code, side, device):
     def train(run):
         model = mlp().to(run.device)
         optimizer = sgd(model.parameters())
@@ -173,7 +174,10 @@ def test_a_write_that_only_one_run_makes_gives_its_line(changed, code, side, dev
                 optimizer.zero_grad()
                 if due == "data":
                     x.clamp_(-1, 1)
-                nn.functional.cross_entropy(model(x), y).backward()
+                logits = model(x)
+                if due == "logits":
+                    logits = logits * 1.01
+                nn.functional.cross_entropy(logits, y).backward()
                 if due == "gradients":
                     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
                 optimizer.step()

@@ -19,6 +19,9 @@ _INDICES_KEPT = 256
 # A candidate that is no further off than this many times eager is within all its limits.
 _HARMLESS = 1.5
 
+# In 16-bit state, elements that are smaller than so many typical changes all weigh the same.
+_CHANGES = 4
+
 
 class Sides(NamedTuple):
     own: torch.Tensor
@@ -130,17 +133,22 @@ def _read(batch: list[Sides]) -> list[_Reading]:
         candidate.sub_(eager)
     else:
         eager.zero_()
+    is_weighted = first.before is not None and first.before.element_size() == 2
     if befores := [sides.before for sides in batch if sides.before is not None]:
-        shrink = _take_change(truth, _stacked(befores))
+        before = _stacked(befores)
+        if is_weighted:
+            sizes = _sizes_of_elements(truth, before)
+            truth, candidate, eager = (part.div_(sizes) for part in (truth, candidate, eager))
+            before = before / sizes
+        shrink = _take_change(truth, before)
     else:
         shrink = gap.new_ones(count)
     largest = vector_norm(flat[0], math.inf, dim=1)
     flat.div_(largest.where(largest > 0, 1)[:, None])  # Squares then neither overflow nor vanish.
     matrices = stack.view(3, count, -1, shape[-1] if shape else 1)
     norms = [vector_norm(matrices, dim=dim) for dim in (3, 2)]
-    # A short row may be near zero by chance, so its error is also held against the others.
     shares = [
-        lines[1:] / lines[0].add(lines[0].mean(1, keepdim=True), alpha=matrices.shape[dim] ** -0.5)
+        lines[1:] / _sizes_of_lines(lines[0], matrices.shape[dim], is_weighted=is_weighted)
         for lines, dim in zip(norms, (3, 2), strict=True)
     ]
     sums = [
@@ -172,6 +180,24 @@ def _unpacked(
     return _Reading(
         least, most, gap, largest, shrink, of_candidate, of_eager, number, matrices, shares
     )
+
+
+def _sizes_of_lines(norms: torch.Tensor, length: int, *, is_weighted: bool) -> torch.Tensor:
+    """What the error of each row, or of each column, is held against."""
+    if is_weighted:  # Rounding then costs every line the same, however little it has changed.
+        return norms.maximum(norms.square().mean(1, keepdim=True).sqrt())
+    # A short line may be near zero by chance, so the others count too.
+    return norms.add(norms.mean(1, keepdim=True), alpha=length**-0.5)
+
+
+def _sizes_of_elements(truths: torch.Tensor, befores: torch.Tensor) -> torch.Tensor:
+    """Divided by these, all elements round alike. Otherwise the rounding of the large ones would
+    drown an update that the small ones hold well."""
+    changes = (truths - befores).nan_to_num_(0, 0, 0).flatten().view(len(truths), -1)
+    usual = vector_norm(changes, dim=1, dtype=torch.float64) / math.sqrt(changes.shape[1])
+    usual = usual.to(truths.dtype).view(-1, *[1] * (truths.dim() - 1))
+    sizes = truths.abs().fmax(befores.abs()).add_(usual, alpha=_CHANGES).nan_to_num_(1, 1)
+    return sizes.clamp_min_(torch.finfo(befores.dtype).smallest_normal).masked_fill_(usual == 0, 1)
 
 
 def _take_change(truths: torch.Tensor, befores: torch.Tensor) -> torch.Tensor:
