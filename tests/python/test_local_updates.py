@@ -193,7 +193,7 @@ def assign(average, weight, rate):
 
 
 def in_bf16(rate=1e-3, update=1, follow=lerp, ema_rate=0.1, ema_factor=1, fused=False):
-    """Weights and their average. `update`, `follow`, `ema_factor` and `fused` are the candidate's."""
+    """Weights and their average. The rates are shared; the rest is the candidate's alone."""
 
     def train(run):
         layers = nn.Linear(64, 64, bias=False), nn.Tanh(), nn.Linear(64, 64, bias=False)
@@ -269,7 +269,7 @@ def test_an_averages_line_is_not_that_of_a_rounded_gradient(device):
         if not run.is_reference:
             fuse(model)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-        average = model.head.weight.detach().clone()
+        average = model.blocks[0].mlp.up.weight.detach().clone()
         run.watch(model, optimizer, average=average)
         x, y = (part.to(run.device) for part in batch_for("Llama", SIZE))
         with run.step():
@@ -277,7 +277,7 @@ def test_an_averages_line_is_not_that_of_a_rounded_gradient(device):
                 logits = model(x)
             F.cross_entropy(logits.float().flatten(0, -2), y.flatten()).backward()
             optimizer.step()
-            average.lerp_(model.head.weight.detach(), 0.1 if run.is_reference else 0.13)
+            average.lerp_(model.blocks[0].mlp.up.weight.detach(), 0.1 if run.is_reference else 0.13)
 
     report = audit(train, device)
     assert where(report) == (0, "average", "state")
