@@ -32,6 +32,11 @@ class Sides(NamedTuple):
     has_masks: bool
 
     @property
+    def is_weighted(self) -> bool:
+        """Whether it is 16-bit state, whose elements are divided by their sizes."""
+        return self.before is not None and self.before.element_size() == 2
+
+    @property
     def form(self) -> Hashable:
         own, lacks = self.own, (self.residual is None, self.before is None)
         return own.shape, own.dtype, own.device, self.anchor.dtype, self.is_image, lacks
@@ -117,6 +122,28 @@ def _ordinary_numbers(sides: Sides, limit: float) -> Sides | None:
 
 
 def _read(batch: list[Sides]) -> list[_Reading]:
+    """Weighting favours the small elements, so such state is also read plainly, as a whole."""
+    readings = _read_once(batch)
+    if not batch[0].is_weighted:
+        return readings
+    wholes = _read_once([sides._replace(before=None) for sides in batch])
+    return list(map(_worse_of, readings, wholes))
+
+
+def _worse_of(change: _Reading, whole: _Reading) -> _Reading:
+    """As shares of the change, whose scale it keeps."""
+
+    def worse(own: list[float], other: list[float]) -> list[float]:
+        pairs = zip(own, other, strict=True)
+        error, _, *lines = (max(one, change.shrink * two) for one, two in pairs)
+        return [error, own[1], *lines]
+
+    return change._replace(
+        candidate=worse(change.candidate, whole.candidate), eager=worse(change.eager, whole.eager)
+    )
+
+
+def _read_once(batch: list[Sides]) -> list[_Reading]:
     """It waits for the device only once, which is slow where processes share a GPU."""
     first, count = batch[0], len(batch)
     shape = first.own.movedim(1, -1).shape if first.is_image else first.own.shape
@@ -133,10 +160,9 @@ def _read(batch: list[Sides]) -> list[_Reading]:
         candidate.sub_(eager)
     else:
         eager.zero_()
-    is_weighted = first.before is not None and first.before.element_size() == 2
     if befores := [sides.before for sides in batch if sides.before is not None]:
         before = _stacked(befores)
-        if is_weighted:
+        if first.is_weighted:
             sizes = _sizes_of_elements(truth, before)
             truth, candidate, eager = (part.div_(sizes) for part in (truth, candidate, eager))
             before = before / sizes
@@ -148,7 +174,7 @@ def _read(batch: list[Sides]) -> list[_Reading]:
     matrices = stack.view(3, count, -1, shape[-1] if shape else 1)
     norms = [vector_norm(matrices, dim=dim) for dim in (3, 2)]
     shares = [
-        lines[1:] / _sizes_of_lines(lines[0], matrices.shape[dim], is_weighted=is_weighted)
+        lines[1:] / _sizes_of_lines(lines[0], matrices.shape[dim], is_weighted=first.is_weighted)
         for lines, dim in zip(norms, (3, 2), strict=True)
     ]
     sums = [

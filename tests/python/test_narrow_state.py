@@ -1,0 +1,119 @@
+"""Updates of 16-bit state, which are often smaller than its rounding."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import gradaudit
+from local_loops import audit
+from loops import where
+
+
+def lerp(average, weight, rate):
+    average.lerp_(weight, rate)
+
+
+def assign(average, weight, rate):
+    average.copy_(average * (1 - rate) + weight * rate)
+
+
+def in_bf16(rate=1e-3, update=1, follow=lerp, ema_rate=0.1, ema_factor=1, fused=False):
+    """Weights and their average. The rates are shared; the rest is the candidate's alone."""
+
+    def train(run):
+        layers = nn.Linear(64, 64, bias=False), nn.Tanh(), nn.Linear(64, 64, bias=False)
+        model = nn.Sequential(*layers).to(run.device, torch.bfloat16)
+        weight, is_own = model[2].weight.detach(), not run.is_reference
+        optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=fused and is_own)
+        average = weight.clone()
+        run.watch(model, optimizer, average=average)
+
+        @run.capture
+        def step(x):
+            F.mse_loss(model(x).float(), x.float()).backward()
+            if is_own:
+                follow(average, weight, ema_rate * ema_factor)
+            else:
+                lerp(average, weight, ema_rate)
+
+        for x in torch.randn(6, 32, 64).to(run.device, torch.bfloat16):
+            with run.step():
+                optimizer.zero_grad(set_to_none=False)
+                step(x)
+                old = weight.float()
+                optimizer.step()
+                if is_own and update != 1:
+                    weight.copy_(old.lerp(weight.float(), update))
+
+    return train
+
+
+@pytest.mark.parametrize(("rate", "update"), [(1e-3, 1.2), (2e-4, 0), (2e-5, 0)])
+def test_a_wrong_update_shows_although_it_is_below_the_rounding_of_bf16(rate, update, device):
+    report = audit(in_bf16(rate, update), device)
+    assert where(report) == (0, "2.weight", "state")
+    assert report.findings[0].evidence["factor"] == pytest.approx(update, abs=0.05)
+    assert "weight.copy_(old.lerp(" in str(report)
+
+
+@pytest.mark.parametrize("factor", [0, 1.5])
+def test_so_does_a_wrong_rate_of_an_average_in_bf16(factor, device):
+    assert where(audit(in_bf16(ema_factor=factor), device)) == (1, "average", "state")
+
+
+@pytest.mark.parametrize("width", [256, 1024])
+def test_one_large_weight_in_bf16_still_counts_for_its_size(width, device):
+    def train(run):
+        model = nn.Linear(width, width).to(run.device, torch.bfloat16)
+        weight = model.weight.detach()
+        weight[3, 5] = 3
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        run.watch(model, optimizer)
+        with run.step():
+            model(torch.randn(8, width).to(weight)).square().mean().backward()
+            optimizer.step()
+            weight.clamp_(max=3 if run.is_reference else 2.9)
+
+    assert where(audit(train, device)) == (0, "weight", "state")
+
+
+@pytest.mark.parametrize("backend", ["eager", "replay"])
+@pytest.mark.parametrize(("rate", "ema_rate"), [(1e-5, 1e-3), (1e-3, 1e-3), (1e-3, 0.1)])
+def test_bf16_state_may_round_otherwise(rate, ema_rate, backend):
+    audit(in_bf16(rate, follow=assign, ema_rate=ema_rate, fused=True), backend=backend).assert_ok()
+
+
+def test_rows_that_do_not_change_may_round_otherwise_too(device):
+    def train(run):
+        model = nn.Embedding(300, 64).to(run.device, torch.bfloat16)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+        average = model.weight.detach().clone()
+        run.watch(model, optimizer, average=average)
+        with run.step():
+            model(torch.arange(24, device=run.device)).square().mean().backward()
+            optimizer.step()
+            (lerp if run.is_reference else assign)(average, model.weight.detach(), 0.1)
+
+    audit(train, device).assert_ok()
+
+
+def test_an_update_that_only_eager_rounds_away_overwrites_no_buffer(device):
+    def train(run):
+        model = nn.Linear(8, 1, device=run.device)
+        average, target = (torch.ones(200).to(run.device, torch.bfloat16) for _ in range(2))
+        run.watch(model, average=average)
+
+        @run.capture
+        def step(x):
+            model(x).sum().backward()
+            (lerp if run.is_reference else assign)(average, target, 0.01)
+
+        for index, x in enumerate(torch.randn(5, 4, 8, device=run.device)):
+            with run.step():
+                target[0] = 1 if index < 2 else 0.96
+                step(x)
+
+    report = gradaudit.audit(train, device=device)
+    report.assert_ok()
+    assert not report.bitwise
