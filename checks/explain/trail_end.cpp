@@ -16,7 +16,7 @@ std::string writer_name(const Spot& spot) {
 std::optional<Spot> extra_writer(const Spot& own, const Spot& other) {
   const std::optional<Spot> last = own.writer();
   const std::optional<Spot> shared = other.writer();
-  const std::string name = writer_name(other);
+  const std::string name = shared ? shared->op().name : "";
   if (!last || last->op().name == name) return std::nullopt;
   // A copy into a static buffer is no extra work, but one over an updated tensor is.
   if (copied_from(*last) && (!shared || shared->use->argument.empty())) return std::nullopt;
@@ -31,17 +31,6 @@ Diagnosis at_writer(const Scene& read, const Op& op, std::string text) {
   found.source = op.source;
   found.details = {{"starts", std::move(text)}};
   return found;
-}
-
-}  // namespace
-
-Diagnosis trail_end(const Scene& scene) {
-  const Op& op = scene.candidate.op();
-  if (op.probe) return {};
-  return {.source = op.source,
-          .evidence = {{"eager_op", op_json(scene.reference.op())}, {"candidate_op", op_json(op)}},
-          .details = {{"starts", concat("the difference leads back to ", op.name)}},
-          .ends_in_graph = scene.candidate.in_graph()};
 }
 
 MaybeDiagnosis at_extra_writer(const Scene& read) {
@@ -60,6 +49,22 @@ Diagnosis at_other_writers(const Scene& read) {
   return at_writer(
       read, own->op(),
       concat("the candidate runs ", own->op().name, " here, and the reference ", eager));
+}
+
+}  // namespace
+
+Diagnosis trail_end(const Scene& scene) {
+  const Op& op = scene.candidate.op();
+  if (op.probe) return {};
+  return {.source = op.source,
+          .evidence = {{"eager_op", op_json(scene.reference.op())}, {"candidate_op", op_json(op)}},
+          .details = {{"starts", concat("the difference leads back to ", op.name)}},
+          .ends_in_graph = scene.candidate.in_graph()};
+}
+
+Diagnosis trail_end_at_writers(const Scene& arrival, const Scene& read) {
+  const MaybeDiagnosis extra = at_extra_writer(arrival);
+  return extra ? *extra : at_other_writers(read);
 }
 
 }  // namespace gradaudit

@@ -126,13 +126,13 @@ class LocalStretch {
 
 // Every turn moves to an earlier moment of at least one tape, so it ends.
 Diagnosis walk(Scene read, LocalStretch& stretch) {
-  MaybeDiagnosis extra = at_extra_writer(read);  // Before any copy is skipped on one side.
+  Scene arrival = read;
   for (;;) {
     stretch.read(read);
     if (MaybeDiagnosis diagnosis = first_answer(causes::kOfReads, read)) return *diagnosis;
     if (skip_copy(read)) continue;
     const std::optional<Scene> written = differing_writers(read);
-    if (!written) return causes::other_ops(read).value_or(extra.value_or(at_other_writers(read)));
+    if (!written) return causes::other_ops(read).value_or(trail_end_at_writers(arrival, read));
     if (are_other_calls(*written)) return trail_end(read);
 
     const std::optional<Scene> inputs = worst_inputs(*written);
@@ -143,8 +143,7 @@ Diagnosis walk(Scene read, LocalStretch& stretch) {
     if (after > kGrowth * before) {
       if (MaybeDiagnosis diagnosis = causes::frozen_setting(*written)) return *diagnosis;
     }
-    read = *inputs;
-    extra = at_extra_writer(read);
+    arrival = read = *inputs;
   }
 }
 

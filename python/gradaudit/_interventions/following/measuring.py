@@ -219,7 +219,7 @@ def _sizes_of_lines(norms: torch.Tensor, length: int, *, is_weighted: bool) -> t
 def _sizes_of_elements(truths: torch.Tensor, befores: torch.Tensor) -> torch.Tensor:
     """Divided by these, all elements round alike. Otherwise the rounding of the large ones would
     drown an update that the small ones hold well."""
-    changes = (truths - befores).nan_to_num_(0, 0, 0).flatten().view(len(truths), -1)
+    changes = (truths - befores).nan_to_num_(0, 0, 0).reshape(len(truths), -1)
     usual = vector_norm(changes, dim=1, dtype=torch.float64) / math.sqrt(changes.shape[1])
     usual = usual.to(truths.dtype).view(-1, *[1] * (truths.dim() - 1))
     sizes = truths.abs().fmax(befores.abs()).add_(usual, alpha=_CHANGES).nan_to_num_(1, 1)
