@@ -83,6 +83,22 @@ bool is_mostly_scale(const Deviation& found) {
   return std::fabs(found.scale) > rest_of(found);
 }
 
+// The wider type must resolve it too.
+bool is_narrow_update(const Measurement& measured, const Record& record) {
+  constexpr double kMostUlpsInUpdates = 100;
+  return measured.is_of_change && is_coarse_type(info(record.dtype).eps) && !measured.is_far &&
+         measured.eager.error > 0 && measured.eps < kMostUlpsInUpdates;
+}
+
+// Each run's eps is a share of its own unrounded update, so their ratio is that of the updates.
+bool is_other_update(const Measurement& reference, const Measurement& own) {
+  constexpr double kMostApart = 0.1;
+  if (own.trail == Trail::Opaque) return false;
+  // No op has written it. If it has changed, a kernel did that unseen.
+  if (own.is_copy) return std::fabs(1 + reference.candidate.scale) < kMostApart;
+  return std::fabs(own.eps / reference.eps - 1) > kMostApart;
+}
+
 void raise(Deviation& limits, const Deviation& other) {
   for (const auto number : kNumbers) limits.*number = std::max(limits.*number, other.*number);
 }
@@ -105,6 +121,23 @@ bool is_scaled(const LocalJudgement& judgement) {
          rest_of(found) <= std::max(allowed, 1e-3 * size);
 }
 
+// Two roundings may be more than a whole update of 16-bit state. They excuse no wrong scale if the
+// candidate is further from the true update than any measured rounding, or computes another one.
+void Local::Entry::narrow_scale() {
+  constexpr double kLeastOfScale = 0.25;
+  const Deviation& found = measured.candidate;
+  const double chance = 1 / std::sqrt(elements);
+  const double limit = std::max({kLeastOfScale, 2 * chance, 4 * chance * rest_of(found)});
+  double rounding = std::max(measured.eager.error, own ? own->error : 0);
+  for (const Deviation& run : dithered) rounding = std::max(rounding, run.error);
+  // The candidate's code runs before the dithered runs, or not at all.
+  const bool may_be_other = has_other_update.value_or(dithered.empty());
+  if (found.error > (1.1 + chance) * rounding ||
+      (may_be_other && std::fabs(found.scale - measured.eager.scale) > limit)) {
+    limits.scale = std::min(limits.scale, limit);
+  }
+}
+
 void Local::Entry::rule() {
   // Long sums in another order, and fast approximations, cost this many times eager's rounding.
   constexpr double kPlainInWideTypes = 64;
@@ -114,12 +147,13 @@ void Local::Entry::rule() {
   limits = limits_from(measured.eager, floor, elements, is_short);
   if (own) raise(limits, limits_from(*own, floor, elements, is_short));
   if (is_own_opaque) limits.error *= 2;
+  for (const auto number : kNumbers) {
+    if (dithered.empty()) break;
+    limits.*number = std::max(limits.*number, (is_short ? 1 : 1.5) * limit_from(dithered, number));
+  }
+  if (is_narrow_update) narrow_scale();
   excess = 0;
   for (const auto number : kNumbers) {
-    if (!dithered.empty()) {
-      limits.*number =
-          std::max(limits.*number, (is_short ? 1 : 1.5) * limit_from(dithered, number));
-    }
     const double found = std::fabs(measured.candidate.*number);
     if (found > 0) excess = std::max(excess, found / limits.*number);
   }
@@ -175,6 +209,7 @@ void Local::add(const Trace& candidate, const std::vector<Measurement>& measurem
       entry.elements = static_cast<double>(element_count(record->shape));
       entry.floor = floor_of(measured, *record, eps, candidate.facts);
       entry.coarsest_eps = eps;
+      entry.is_narrow_update = is_narrow_update(measured, *record);
     } else if (entry.ruling != Ruling::Doubtful) {
       continue;
     } else if (yardstick == Yardstick::Dithered) {
@@ -183,6 +218,7 @@ void Local::add(const Trace& candidate, const std::vector<Measurement>& measurem
       const double usual = std::max(entry.measured.eager.error, entry.floor / 2);
       if (is_narrower || measured.eager.error <= kMostOfOwn * usual) entry.own = measured.eager;
       entry.is_own_opaque = measured.trail == Trail::Opaque;
+      entry.has_other_update = is_other_update(entry.measured, measured);
       if (measured.trail == Trail::Fragile && is_narrower) entry.measured.trail = Trail::Fragile;
     }
     entry.rule();

@@ -37,7 +37,7 @@ class Local {
   enum class Yardstick : std::uint8_t {
     Eager,     // The reference. It comes first.
     Dithered,  // The reference, from anchors that have rounded otherwise.
-    Own,       // The candidate's code, without the compiler.
+    Own,       // The candidate's code, without the compiler or a graph.
   };
 
   // `candidate` is always the same, and outlives this. With `is_narrower`, it computes in a coarser
@@ -59,7 +59,11 @@ class Local {
     std::vector<Deviation> dithered;
     std::optional<Deviation> own;
     bool is_own_opaque = false;
+    bool is_narrow_update = false;  // Of 16-bit state, and measured with all of its rounding.
+    // Whether the candidate's code makes another update before it rounds, once that code has run.
+    std::optional<bool> has_other_update;
 
+    void narrow_scale();
     void rule();
   };
 

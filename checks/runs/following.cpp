@@ -98,7 +98,9 @@ class Follower {
  private:
   [[nodiscard]] bool has_own_rounding() const {
     const Facts& facts = side_.trace->facts;
-    return (!baseline_.pairing.compiles_same_loop || facts.asked_role) && facts.replays.empty();
+    if (facts.replays.empty()) return !baseline_.pairing.compiles_same_loop || facts.asked_role;
+    // Only what run.capture has made a graph of can also run without one.
+    return facts.captures && (baseline_.loops.has_other_reference || facts.asked_role);
   }
 
   // Nothing after a wrong tensor's step will be asked for, unless the config allows that fault.

@@ -78,6 +78,64 @@ def test_one_large_weight_in_bf16_still_counts_for_its_size(width, device):
     assert where(audit(train, device)) == (0, "weight", "state")
 
 
+def gains_near_one(rate, update):
+    """Sign descent, so that every element moves by `rate`. An ulp below 1 is 0.0039."""
+
+    def train(run):
+        model = nn.Sequential(nn.Linear(8, 128), nn.LayerNorm(128)).to(run.device, torch.bfloat16)
+        gain, factor = model[1].weight, 1 if run.is_reference else update
+        signs = torch.randn(128).sign().to(gain)
+        run.watch(model)
+
+        @run.capture
+        def step(x):
+            model(x).float().square().mean().backward()
+            gain.detach().sub_(signs, alpha=rate * factor)
+
+        for x in torch.randn(5, 4, 8).to(gain):
+            with run.step():
+                model.zero_grad(set_to_none=False)
+                step(x)
+
+    return train
+
+
+@pytest.mark.parametrize("backend", ["eager", "auto"])
+@pytest.mark.parametrize(
+    ("rate", "update"), [(1e-3, 3), (2e-3, 0), (2.5e-3, -1), (2.5e-3, 2), (5e-3, 0), (5e-3, 0.5)]
+)
+def test_a_wrong_update_of_about_one_ulp_shows_in_elements_of_one_size(
+    rate, update, backend, device
+):
+    report = audit(gains_near_one(rate, update), device, backend=backend)
+    assert where(report) == (0, "1.weight", "state")
+
+
+@pytest.mark.parametrize("backend", ["eager", "auto"])
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("rate", [0.003, 0.01, 0.1])
+def test_equal_elements_may_all_round_otherwise(rate, swapped, backend, device):
+    def train(run):
+        model = nn.Linear(8, 1, device=run.device)
+        values = torch.tensor([0.51, 0.74, 0.95, 1.3, 1.9]).to(run.device, torch.bfloat16)
+        targets = [value.repeat(200) for value in values]
+        averages = [torch.ones_like(target) for target in targets]
+        follow = lerp if run.is_reference != swapped else assign
+        run.watch(model, averages=averages)
+
+        @run.capture
+        def step(x):
+            model(x).sum().backward()
+            for average, target in zip(averages, targets, strict=True):
+                follow(average, target, rate)
+
+        for x in torch.randn(6, 4, 8, device=run.device):
+            with run.step():
+                step(x)
+
+    audit(train, device, backend=backend).assert_ok()
+
+
 @pytest.mark.parametrize("backend", ["eager", "replay"])
 @pytest.mark.parametrize(("rate", "ema_rate"), [(1e-5, 1e-3), (1e-3, 1e-3), (1e-3, 0.1)])
 def test_bf16_state_may_round_otherwise(rate, ema_rate, backend):

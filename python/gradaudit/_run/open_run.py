@@ -43,7 +43,8 @@ class OpenRun(GraphListener):
     ) -> None:
         self.is_inquiring = plan.inquiry is not None
         compiles = issubclass(BACKENDS[backend], CompileBackend)
-        backend = "eager" if self.is_inquiring and not compiles else backend
+        needs_each_op = self.is_inquiring or plan.following is not None
+        backend = "eager" if needs_each_op and not compiles else backend
         self.first_step = config.first_step
         self.device = device
         self.scratch = scratch
