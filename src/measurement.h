@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "src/dtype.h"
 #include "src/site.h"
 
 namespace gradaudit {
@@ -56,6 +57,11 @@ struct Measurement {
   Outliers rows;
   Outliers columns;
   Outliers elements;
+
+  // How large what is measured is beside the tensor, which has that type.
+  [[nodiscard]] double share_of_whole(DType dtype) const {
+    return is_of_change ? info(dtype).eps / eps : 1;
+  }
 };
 
 }  // namespace gradaudit

@@ -108,12 +108,11 @@ class Comparer {
       outcome.is_local = is_wrong || local->ruling == LocalJudgement::Ruling::Agrees;
       if (outcome.is_local) {
         // An outcome's numbers are shares of the whole tensor, also where its change was measured.
-        const Measurement& measured = local->measured;
-        const double share = measured.is_of_change ? info(got.dtype).eps / measured.eps : 1;
+        const double share = local->measured.share_of_whole(got.dtype);
         static_cast<Judgement&>(outcome) = {
             .mismatch = is_wrong ? Mismatch::Values : Mismatch::None,
             .bitwise = outcome.bitwise,
-            .error = outcome.bitwise ? 0 : share * measured.candidate.error,
+            .error = outcome.bitwise ? 0 : share * local->measured.candidate.error,
             .limit = share * local->limits.error};
       }
     }

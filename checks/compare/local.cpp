@@ -93,7 +93,7 @@ bool is_narrow_update(const Measurement& measured, const Record& record) {
 // Each run's eps is a share of its own unrounded update, so their ratio is that of the updates.
 bool is_other_update(const Measurement& reference, const Measurement& own) {
   constexpr double kMostApart = 0.1;
-  if (own.trail == Trail::Opaque) return false;
+  if (own.is_far) return false;  // Some of its rounding is not known.
   // No op has written it. If it has changed, a kernel did that unseen.
   if (own.is_copy) return std::fabs(1 + reference.candidate.scale) < kMostApart;
   return std::fabs(own.eps / reference.eps - 1) > kMostApart;
@@ -126,6 +126,7 @@ bool is_scaled(const LocalJudgement& judgement) {
 void Local::Entry::narrow_scale() {
   constexpr double kLeastOfScale = 0.25;
   const Deviation& found = measured.candidate;
+  if (found.error <= measured.eager.error) return;
   const double chance = 1 / std::sqrt(elements);
   const double limit = std::max({kLeastOfScale, 2 * chance, 4 * chance * rest_of(found)});
   double rounding = std::max(measured.eager.error, own ? own->error : 0);

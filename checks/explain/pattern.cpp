@@ -84,7 +84,9 @@ void add_pattern(const LocalJudgement& judgement, Finding& finding) {
     const double factor = 1 + measured.candidate.scale;
     finding.evidence["pattern"] = "scale";
     finding.evidence["factor"] = number(factor);
-    words = concat(measured.is_of_change ? "its update is " : "it is ", in_words(factor, 1e-6));
+    // An update is a small difference of large numbers, and so less exact.
+    words = measured.is_of_change ? concat("its update is ", in_words(factor, 1e-3))
+                                  : concat("it is ", in_words(factor, 1e-6));
   }
   finding.details.insert(finding.details.begin(), {"pattern", words});
 }

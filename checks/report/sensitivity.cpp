@@ -72,9 +72,9 @@ double typical_limit(const Outcomes& outcomes) {
 // A limit that is small beside a weight may be much of its update.
 double telling_limit(const Outcome& outcome) {
   constexpr double kMuchOfUpdate = 0.01;
-  if (outcome.local == nullptr || !outcome.local->measured.is_of_change) return outcome.limit;
+  if (outcome.local == nullptr) return outcome.limit;
   const double of_update =
-      outcome.limit * outcome.local->measured.eps / info(outcome.candidate->dtype).eps;
+      outcome.limit / outcome.local->measured.share_of_whole(outcome.candidate->dtype);
   return of_update > kMuchOfUpdate ? of_update : outcome.limit;
 }
 

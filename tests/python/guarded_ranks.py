@@ -46,4 +46,6 @@ for wrapper in (DistributedDataParallel, sharded):
     guard, result = train(wrapper, is_guarded=True)
     assert [report.verdict for report in guard.reports] == ["pass", "pass", "fail"], guard.reports
     assert torch.equal(result, train(wrapper, is_guarded=False)[1])
+# A thread of gloo aborts the process if it still holds a tensor when Python ends.
+dist.barrier()
 dist.destroy_process_group()

@@ -168,7 +168,9 @@ def test_tensors_measure_the_same_together_as_alone(device, monkeypatch):
 
 
 def test_rounding_does_not_compound_over_kernels_that_refuse_a_wider_type(monkeypatch):
-    monkeypatch.setattr(kinds_of_ops, "may_be_widened", lambda call: "attention" not in call.name)
+    monkeypatch.setattr(
+        kinds_of_ops, "may_be_widened", lambda call, _: "attention" not in call.name
+    )
     monkeypatch.setitem(globals(), "SIZE", SIZE._replace(layers=8))
     report = audit(training(steps=1))
     report.assert_ok()

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradaudit
+from gradaudit._interventions.following import parts
 from local_loops import audit
 from loops import where
 
@@ -109,6 +110,40 @@ def test_a_wrong_update_of_about_one_ulp_shows_in_elements_of_one_size(
 ):
     report = audit(gains_near_one(rate, update), device, backend=backend)
     assert where(report) == (0, "1.weight", "state")
+    assert ("its update is zero" in str(report)) == (update == 0)
+
+
+def with_decay(rate, fused, is_frozen=False):
+    """`fused` holds for the reference and for the candidate."""
+
+    def train(run):
+        model = nn.LayerNorm(128).to(run.device, torch.bfloat16)
+        is_own = not run.is_reference
+        optimizer = torch.optim.AdamW(
+            model.parameters(), rate, weight_decay=0.1, fused=fused[is_own]
+        )
+        run.watch(model, optimizer)
+        with run.step():
+            x, factors = torch.randn(2, 4, 128).to(model.weight)
+            (model(x) * factors).sum().backward()
+            optimizer.step()
+            if is_own and is_frozen:
+                nn.init.ones_(model.weight)
+
+    return train
+
+
+@pytest.mark.parametrize("fused", [(False, True), (True, False)])
+@pytest.mark.parametrize("rate", [1.8e-3, 4e-3])
+def test_a_decay_that_one_side_rounds_away_may_tip_all_gains(rate, fused, device):
+    audit(with_decay(rate, fused), device).assert_ok()
+
+
+@pytest.mark.parametrize("part", [1, 1 << 20])
+def test_a_lost_update_shows_after_a_fused_optimizer_too(part, device, monkeypatch):
+    monkeypatch.setattr(parts, "_BYTES_OF_A_PART", part)
+    report = audit(with_decay(2.5e-3, (True, True), is_frozen=True), device)
+    assert [(found.site, found.kind) for found in report.findings] == [("weight", "state")]
 
 
 @pytest.mark.parametrize("backend", ["eager", "auto"])

@@ -10,8 +10,8 @@ from gradaudit._torch.ops import Call
 
 # These take workspaces, or tensors of a fixed type, that a wider call would misread.
 _TIED_TO_TYPES = (
-    "cudnn", "miopen", "mkldnn", "attention", "_fused_ad", "_fused_sgd", "_thnn_", "_amp_", "ctc",
-    "_scaled_mm", "grouped_mm", "embedding_bag", "histc",
+    "cudnn", "miopen", "mkldnn", "attention", "_thnn_", "_amp_", "ctc", "_scaled_mm", "grouped_mm",
+    "embedding_bag", "histc",
 )  # fmt: skip
 _ON_STORAGES = {"set", "resize", "resize_as", "as_strided", "as_strided_scatter", "record_stream"}
 
@@ -49,8 +49,14 @@ def may_run_twice(call: Call) -> bool:
     return call.namespace == "aten" and _plain_name(call) not in _ON_STORAGES and not has_generator
 
 
-def may_be_widened(call: Call) -> bool:
+def is_fused_update(call: Call) -> bool:
+    return call.name.startswith(("_fused_ad", "_fused_sgd"))
+
+
+def may_be_widened(call: Call, wide: torch.dtype) -> bool:
     """Draws may depend on the type."""
+    if is_fused_update(call):  # It reads its counts and scales as float32.
+        return wide == torch.float32
     is_tied = any(word in call.name for word in _TIED_TO_TYPES)
     return "attention_for_cpu" in call.name or not (is_tied or call.signature.is_random)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gradaudit._interventions.following.kinds_of_ops import is_fused_update
 from gradaudit._torch.ops import Call
 
 _BYTES_OF_A_PART = 512 << 20
@@ -12,7 +13,8 @@ _BYTES_OF_A_PART = 512 << 20
 
 def in_parts(call: Call) -> list[Call]:
     """Calls whose results, joined, are its own."""
-    if not (call.name.startswith("_foreach_") and isinstance(call.args[0], list)):
+    is_on_each = call.name.startswith("_foreach_") or is_fused_update(call)
+    if not (is_on_each and isinstance(call.args[0], list)):
         return [call]
     cuts, taken = [0], 0
     for position, tensor in enumerate(call.args[0]):

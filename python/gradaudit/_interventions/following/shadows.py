@@ -182,7 +182,7 @@ class Shadows:
             return None, _UNSEEN
         sizes = [tensor.element_size() for tensor in floats if tensor.dim() > 0]
         wide = torch.float32 if max(sizes, default=4) == 2 else torch.float64
-        if ops.may_be_widened(call) and (outputs := self._try_again(call, wide)) is not None:
+        if ops.may_be_widened(call, wide) and (outputs := self._try_again(call, wide)) is not None:
             return outputs, Trail.PLAIN
         if not has_residual:
             return None, Trail.FAR
