@@ -19,7 +19,7 @@ std::string calls_needed(const Config& config) {
 }
 
 void check_two_loops(Audit& audit, const Facts& reference, const Trace& candidate) {
-  if (audit.loops.has_other_reference || reference.asked_role || candidate.facts.asked_role) return;
+  if (audit.loops.may_differ(reference) || audit.loops.may_differ(candidate.facts)) return;
   const std::string reason =
       "nothing sets the two runs apart: both are the same loop, and backend: eager captures "
       "nothing";

@@ -148,9 +148,10 @@ void Local::Entry::rule() {
   limits = limits_from(measured.eager, floor, elements, is_short);
   if (own) raise(limits, limits_from(*own, floor, elements, is_short));
   if (is_own_opaque) limits.error *= 2;
-  for (const auto number : kNumbers) {
-    if (dithered.empty()) break;
-    limits.*number = std::max(limits.*number, (is_short ? 1 : 1.5) * limit_from(dithered, number));
+  if (!dithered.empty()) {
+    const double margin = is_short ? 1 : 1.5;
+    for (const auto number : kNumbers)
+      limits.*number = std::max(limits.*number, margin * limit_from(dithered, number));
   }
   if (is_narrow_update) narrow_scale();
   excess = 0;

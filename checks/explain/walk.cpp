@@ -132,7 +132,10 @@ Diagnosis walk(Scene read, LocalStretch& stretch) {
     if (MaybeDiagnosis diagnosis = first_answer(causes::kOfReads, read)) return *diagnosis;
     if (skip_copy(read)) continue;
     const std::optional<Scene> written = differing_writers(read);
-    if (!written) return causes::other_ops(read).value_or(trail_end_at_writers(arrival, read));
+    if (!written) {
+      const MaybeDiagnosis diagnosis = causes::other_ops(read);
+      return diagnosis ? *diagnosis : trail_end_at_writers(arrival, read);
+    }
     if (are_other_calls(*written)) return trail_end(read);
 
     const std::optional<Scene> inputs = worst_inputs(*written);

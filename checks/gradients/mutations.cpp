@@ -224,7 +224,7 @@ std::optional<RunPlan> plan_for_mutations(const Config& config, const Baseline& 
   const Facts& facts = root.side->trace->facts;
   const Kind kind = fault.site().kind;
   const bool is_of_sum = is_parameter_gradient(kind) && kind != Kind::ParamGrad;
-  if (config.has(Check::Gradients) || !(baseline.loops.has_other_reference || facts.asked_role) ||
+  if (config.has(Check::Gradients) || !baseline.loops.may_differ(facts) ||
       baseline.pairing.whole_batch || !facts.replays.empty() || fault.before_step || is_of_sum ||
       is_a_multiple(fault)) {
     return std::nullopt;

@@ -22,7 +22,7 @@ namespace {
 bool is_whole_batch(const Config& config, Loops loops, const Trace& reference,
                     const Trace& candidate) {
   if (!config.has(Check::Accumulation)) return false;
-  if (!loops.has_other_reference && !reference.facts.asked_role) return false;
+  if (!loops.may_differ(reference.facts)) return false;
   if (loops.has_other_reference && !config.has(Check::Parity)) return true;
   return std::ranges::any_of(candidate.steps, [&](const Step& step) {
     const Step* whole = reference.find_step(step.index);

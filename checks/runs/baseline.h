@@ -18,6 +18,11 @@ struct Loops {
   std::uint64_t anchor_bytes = 0;
   bool joins_ranks = false;  // Whether a trace is that of all ranks together.
   double least_error = 0;    // If the runner takes smaller ones for none.
+
+  // Whether the reference and the candidate may have other code, by what one of their runs did.
+  [[nodiscard]] bool may_differ(const Facts& facts) const {
+    return has_other_reference || facts.asked_role;
+  }
 };
 
 // One candidate run and its comparison with the reference.

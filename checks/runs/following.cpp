@@ -100,7 +100,7 @@ class Follower {
     const Facts& facts = side_.trace->facts;
     if (facts.replays.empty()) return !baseline_.pairing.compiles_same_loop || facts.asked_role;
     // Only what run.capture has made a graph of can also run without one.
-    return facts.captures && (baseline_.loops.has_other_reference || facts.asked_role);
+    return facts.captures && baseline_.loops.may_differ(facts);
   }
 
   // Nothing after a wrong tensor's step will be asked for, unless the config allows that fault.
